@@ -1,0 +1,18 @@
+"""Export Faster and Mask R-CNN to ONNX and TensorRT with the same boxes, and prove it."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that starting the command loads neither NumPy nor PyTorch.
+_HOMES = {"ProposalSpec": "spec", "RpnkitError": "errors", "accelerate": "frameworks"}
+_PACKAGES = ("evaluate", "export", "frameworks", "kernels", "plugins", "reference", "runtime", "spec")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

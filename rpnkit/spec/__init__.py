@@ -1,0 +1,23 @@
+"""Frozen, validated descriptions of each stage. Every backend computes exactly what these say."""
+
+from rpnkit.spec.coding import BoxCoding
+from rpnkit.spec.detector import DetectionSpec, PreprocessSpec, RoiAlignSpec
+from rpnkit.spec.dialects import DIALECTS, Dialect
+from rpnkit.spec.model import DOMAIN, METADATA_KEY, ModelSpec, head_names
+from rpnkit.spec.proposals import ProposalSpec
+from rpnkit.spec.shapes import check_head_shapes
+
+__all__ = [
+    "DIALECTS",
+    "DOMAIN",
+    "METADATA_KEY",
+    "BoxCoding",
+    "DetectionSpec",
+    "Dialect",
+    "ModelSpec",
+    "PreprocessSpec",
+    "ProposalSpec",
+    "RoiAlignSpec",
+    "check_head_shapes",
+    "head_names",
+]

@@ -1,0 +1,12 @@
+"""The stated limits. Each is well above real use; past one, the refusal is immediate. docs/limits.md lists them."""
+
+MAX_K = 100_000
+MAX_LEVELS = 16
+MAX_ANCHORS_PER_CELL = 256
+MAX_ANCHORS = 1 << 26  # per image, over all levels
+MAX_STRIDE = 4096
+MAX_CLASSES = 32_768
+MAX_BATCH = 1024
+MAX_SIDE = 32_768
+MAX_PIXELS = 150_000_000  # per photo
+MAX_TEXT_BYTES = 4 << 20  # a spec, config, class list or a model's metadata

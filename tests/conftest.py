@@ -1,0 +1,19 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = shutil.which("nvidia-smi") is not None and os.system("nvidia-smi -L > /dev/null 2>&1") == 0
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if not HAS_GPU and (item.get_closest_marker("gpu") or item.get_closest_marker("tensorrt")):
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("tensorrt"):
+        pytest.importorskip("tensorrt")

@@ -1,0 +1,3 @@
+from rpnkit.cli import main
+
+main()

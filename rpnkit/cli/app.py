@@ -1,0 +1,64 @@
+"""The `rpnkit` command: its subcommands, and how errors and signals become exit statuses."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from rpnkit import __version__
+from rpnkit.cli.console import note
+from rpnkit.errors import RpnkitError
+
+# Plain help and errors: rich's boxes wrap paths, read brackets as markup, and double the start-up time.
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rpnkit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Export Faster and Mask R-CNN to ONNX and TensorRT with the same boxes, and prove it.
+
+    Exit status: 0 for success, 1 when a check fails, 2 for bad input or a missing requirement.
+    """
+
+
+# Commands, in the order of the help page.
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command line, and exit."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # An exception unwinds the stack, which removes half-written files; the default action would not.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(_repeat_option("--data", arguments), prog_name="rpnkit", obj=["rpnkit", *arguments])
+    except RpnkitError as error:
+        note(f"Error: {error}")
+    except OSError as error:
+        note(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
+    except MemoryError:
+        note("Error: Out of memory. Use smaller inputs or a smaller batch.")
+    except Exception:
+        traceback.print_exc()  # a fault of ours; Python's own status, 1, would read as a failed check
+    sys.exit(2)
+
+
+def _repeat_option(option: str, arguments: Sequence[str]) -> list[str]:
+    """`--data a b` as `--data a --data b`, since the parser has no options with a varying number of values."""
+    spelled: list[str] = []
+    for argument in arguments:
+        follows_value = spelled[-2:-1] == [option] or (bool(spelled) and spelled[-1].startswith(f"{option}="))
+        spelled += [option, argument] if follows_value and not argument.startswith("-") else [argument]
+    return spelled

@@ -1,0 +1,75 @@
+"""The arguments and options that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option
+
+from rpnkit.errors import InputError, require
+
+if TYPE_CHECKING:
+    from rpnkit.frameworks import Source
+
+SOURCE_HELP = "A spec or config file, torchvision:NAME, or FILE.py:function / module:function returning a model."
+
+SourceArgument = Annotated[str, Argument(metavar="SOURCE", help=SOURCE_HELP)]
+ModelArgument = Annotated[Path, Argument(metavar="MODEL", help="A .onnx file or a .plan engine.")]
+
+Weights = Annotated[Path | None, Option("--weights", metavar="FILE", help="The source's checkpoint.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the source's settings. Repeatable.")
+]
+ClassNames = Annotated[Path | None, Option("--class-names", metavar="FILE", help="The names of the source's classes.")]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Allow a source with no trained weights.")]
+
+Precision = Annotated[
+    Literal["fp32", "fp16"], Option("--precision", help="Of the networks. Box arithmetic and NMS stay in float32.")
+]
+ProposalsOnly = Annotated[bool, Option("--proposals-only", help="Stop at the proposals: no second stage.")]
+Inline = Annotated[bool, Option("--inline", help="Flatten the file, for runtimes that take no ONNX functions.")]
+
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="SHAPES", help="Input shapes, as trtexec or Polygraphy spell them.")
+]
+ImageSize = Annotated[str | None, Option("--image-size", metavar="HxW", help="The photo's size, before resizing.")]
+MaxBatch = Annotated[int | None, Option("--max-batch", metavar="N", min=1, help="The engine's largest batch.")]
+
+Data = Annotated[
+    list[Path] | None,
+    Option("--data", metavar="PATH...", help="Photos, or .safetensors / .npz head outputs: files or folders."),
+]
+Device = Annotated[str | None, Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.")]
+Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, help="CPU threads for the model.")]
+JsonReport = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")]
+HtmlReport = Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one HTML page.")]
+
+
+def source_files(source: str | None, weights: Path | None, class_names: Path | None) -> list[str | Path | None]:
+    """The files that a source is read from, which no output may overwrite."""
+    return [source, source and source.rpartition(":")[0], weights, class_names]
+
+
+def open_source(
+    source: str,
+    weights: Path | None,
+    overrides: Sequence[str] | None,
+    class_names: Path | None,
+    proposals_only: bool = False,
+    random_weights: bool = False,
+) -> "Source":
+    """Load SOURCE with its options. This imports PyTorch."""
+    for module in ("torch", "torchvision"):
+        require(module, "export", f"Reading {source}")
+    from rpnkit.frameworks import load_source
+    from rpnkit.spec.configs import parse_overrides
+
+    return load_source(
+        source, weights, parse_overrides(list(overrides or ())), class_names, proposals_only, random_weights
+    )
+
+
+def refuse_unused(reason: str, options: dict[str, object]) -> None:
+    """Raise if one of `options`, by its name on the command line, was given where it would have no effect."""
+    if given := [name for name, value in options.items() if value]:
+        raise InputError(f"{' and '.join(given)} cannot be used {reason}.")

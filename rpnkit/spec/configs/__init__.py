@@ -1,0 +1,7 @@
+"""Spec files and each framework's config files, read into a `ProposalSpec`."""
+
+from rpnkit.spec.configs.loading import load_yaml
+from rpnkit.spec.configs.overrides import override_spec, parse_overrides
+from rpnkit.spec.configs.reading import read_spec, recognise
+
+__all__ = ["load_yaml", "override_spec", "parse_overrides", "read_spec", "recognise"]

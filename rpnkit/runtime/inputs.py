@@ -1,0 +1,85 @@
+"""Checking and converting the arrays that a caller hands to `infer`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpnkit.errors import InputError, unknown_name
+from rpnkit.runtime import dlpack
+from rpnkit.runtime.preprocessing import check_image_size
+from rpnkit.runtime.runner import Feeds, Runner
+from rpnkit.spec import ModelSpec, check_head_shapes, limits
+
+
+def checked_feeds(runner: Runner, arrays: Mapping[str, Any]) -> Feeds:
+    """The model's inputs among `arrays`, contiguous and in its types. Arrays that are so already are not copied."""
+    _check_names(runner, arrays)
+    feeds: dict[str, NDArray[Any] | dlpack.DeviceArray] = {}
+    for name in runner.spec.input_names:
+        array, dtype = arrays[name], runner.input_types[name]
+        if isinstance(array, np.ndarray) or not dlpack.is_on_gpu(array):
+            feeds[name] = _on_host(name, array, dtype)
+        elif runner.gpu is None:
+            raise InputError(f"{name} is on a GPU, but the model is on the CPU. Load it with device='cuda'.")
+        else:
+            feeds[name] = dlpack.borrow(name, array, dtype, runner.gpu, runner.stream)
+    _check_shapes(runner.spec, feeds)
+    return feeds
+
+
+def _check_names(runner: Runner, arrays: Mapping[str, Any]) -> None:
+    names = runner.input_types
+    if not isinstance(arrays, Mapping):
+        raise InputError(f"infer takes a dict of arrays named {', '.join(names)}, not a {type(arrays).__name__}.")
+    if arrays.keys() == names.keys():
+        return
+    others = [str(name) for name in arrays if name not in names]
+    if missing := [name for name in names if name not in arrays]:
+        hint = unknown_name("input", others[0], missing) if others else f"The model takes {', '.join(names)}."
+        raise InputError(f"The input {missing[0]!r} is missing. {hint}")
+    levels = runner.spec.proposals.levels
+    if runner.spec.kind == "postprocessor" and (extra := f"objectness_{levels}") in others:
+        raise InputError(f"The inputs have {extra}, but the model has only {levels} level(s). Check the spec.")
+
+
+def _on_host(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as an array: {error}") from error
+    if name == "image_sizes":
+        sides = array.ravel().tolist()
+        if array.dtype.kind not in "iuf" or not all(1 <= side <= limits.MAX_SIDE and side % 1 == 0 for side in sides):
+            raise InputError(
+                f"image_sizes holds {sides[:8]}, but must hold whole numbers from 1 to {limits.MAX_SIDE:,}: "
+                "each image's height, then its width."
+            )
+    elif array.dtype.kind != "f":
+        hint = " For photos, call `detect` or `preprocess`." if name == "images" else ""
+        raise InputError(f"{name} is {array.dtype}, but must be float16, float32 or float64.{hint}")
+    return np.ascontiguousarray(array, dtype)
+
+
+def _check_shapes(spec: ModelSpec, feeds: Feeds) -> None:
+    *shapes, sizes_shape = (array.shape for array in feeds.values())
+    if spec.kind == "postprocessor":
+        levels = spec.proposals.levels
+        check_head_shapes(spec.proposals, shapes[:levels], shapes[levels:], sizes_shape)
+        return
+    shape, sizes = shapes[0], feeds["image_sizes"]
+    if len(shape) != 4 or shape[1] != 3 or not 1 <= shape[0] <= limits.MAX_BATCH:
+        channels_last = len(shape) == 4 and shape[1] != 3 and shape[3] == 3
+        raise InputError(
+            f"images has shape {list(shape)}, but must be [N, 3, H, W], with N from 1 to {limits.MAX_BATCH}."
+            + (" It looks channels-last: transpose it with (0, 3, 1, 2)." if channels_last else "")
+        )
+    check_image_size("Each of the images", *shape[2:])
+    if sizes_shape != (shape[0], 2):
+        raise InputError(f"image_sizes has shape {list(sizes_shape)}, but must be [{shape[0]}, 2]: height, then width.")
+    if isinstance(sizes, np.ndarray) and (sizes > shape[2:]).any():
+        raise InputError(
+            f"image_sizes reaches {sizes.max(axis=0).tolist()}, but the images are only {list(shape[2:])}. "
+            "Give each image's height, then its width, after resizing and before padding."
+        )

@@ -1,0 +1,88 @@
+"""Pasting M x M masks into a photo, as runs of pixels.
+
+Down one column of the photo, a bilinearly scaled mask is a polyline through M values. So the places where it crosses
+one half are solved for, and no pixel is visited: a mask costs its width times M, whatever its height.
+"""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpnkit.spec.coding import as_float32
+
+PasteRule = Literal["resize", "sample"]
+Edges = NDArray[np.int64]
+
+_COLUMNS_AT_ONCE = 4096  # keeps the polylines in the cache, and memory flat
+
+
+def paste(
+    masks: NDArray[np.float32], boxes: NDArray[np.float32], photo_size: tuple[int, int], rule: PasteRule
+) -> list[Edges]:
+    """For each mask [M, M] in its box, where its runs start and stop: rising values of `x * height + y`.
+
+    "resize" stretches the mask and a ring of zeros over whole pixels, and keeps what is above one half (torchvision).
+    "sample" reads the mask at each pixel's centre, and keeps one half too (detectron2).
+    """
+    side = masks.shape[-1]
+    # Indexed by mask, column, row. The ring of zeros makes every polyline start and end outside the mask.
+    ringed = np.zeros((len(masks), side + 2, side + 2), np.float32)
+    ringed[:, 1:-1, 1:-1] = np.nan_to_num(masks.transpose(0, 2, 1))
+    origin, cell, first, stop = _placement(np.nan_to_num(boxes), side, rule)
+    first, stop = (np.clip(bound, 0, photo_size[::-1]).astype(np.int64) for bound in (first, stop))
+    threshold = as_float32(0.5, steps=1 if rule == "resize" else -1)
+    widths = np.maximum(stop[:, 0] - first[:, 0], 0)
+    cuts = np.flatnonzero(np.diff(widths.cumsum() // _COLUMNS_AT_ONCE)) + 1
+    height, span = photo_size[0], photo_size[0] * photo_size[1] + 1
+    edges: list[Edges] = []
+    for group in np.split(np.arange(len(masks)), cuts):
+        owner = np.repeat(group, widths[group])
+        x = np.arange(len(owner)) + np.repeat(stop[group, 0] - widths[group].cumsum(), widths[group])
+        column, knot = _crossings(ringed, owner, (x - origin[owner, 0]) / cell[owner, 0], threshold)
+        owner, x = owner[column], x[column]
+        y = np.ceil(knot * cell[:, 1][owner] + origin[:, 1][owner]).clip(first[:, 1][owner], stop[:, 1][owner])
+        places = _drop_empty_runs(owner * span + x * height + y.astype(np.int64))
+        edges += np.split(places % span, np.searchsorted(places, group[1:] * span))
+    return edges[: len(masks)]
+
+
+def _placement(boxes: NDArray[np.float32], side: int, rule: PasteRule) -> tuple[NDArray[np.float64], ...]:
+    """Each [n, 2], x then y: the pixel at the ring's first knot, the pixels a cell, and the range that is painted."""
+    low, high = boxes[:, :2], boxes[:, 2:]
+    if rule == "resize":
+        # float32, in torchvision's order, since truncation magnifies the last bit to a whole pixel
+        centre, half = (high + low) * np.float32(0.5), (high - low) * np.float32(0.5) * np.float32((side + 2) / side)
+        first, stop = np.trunc(centre - half).astype(np.float64), np.trunc(centre + half).astype(np.float64) + 1
+        cell = np.maximum(stop - first, 1) / (side + 2)
+        return first + cell / 2 - 0.5, cell, first, stop
+    cell = np.maximum((high - low).astype(np.float64), 1e-9) / side
+    return low - cell / 2 - 0.5, cell, np.floor(low) - 1, np.ceil(high) + 1
+
+
+def _crossings(
+    ringed: NDArray[np.float32], owner: NDArray[np.int64], across: NDArray[np.float64], threshold: float
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Read mask `owner[c]` down the fractional column `across[c]`; return each crossing's c and fractional row."""
+    knots = ringed.shape[-1]
+    across = across.clip(0, knots - 1)
+    left = np.minimum(across.astype(np.int64), knots - 2)
+    columns, index = ringed.reshape(-1, knots), owner * knots + left
+    lines, rise = columns.take(index, axis=0), columns.take(index + 1, axis=0)
+    rise -= lines
+    rise *= (across - left).astype(np.float32)[:, None]
+    lines += rise
+    values = lines.ravel()
+    inside = values > threshold
+    before = np.flatnonzero(inside[1:] != inside[:-1])
+    start, end = values[before].astype(np.float64), values[before + 1]
+    column = before // knots
+    return column, before - column * knots + (threshold - start) / (end - start)
+
+
+def _drop_empty_runs(edges: Edges) -> Edges:
+    """Remove runs that hold no pixel, and then gaps that hold none."""
+    for offset in (0, 1):
+        empty = 2 * np.flatnonzero(edges[offset:-1:2] == edges[offset + 1 :: 2]) + offset
+        edges = np.delete(edges, np.concatenate([empty, empty + 1]))
+    return edges

@@ -1,0 +1,131 @@
+"""From RGB photos to a network's inputs, as the model's own framework resizes, normalises and pads them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rpnkit.errors import InputError
+from rpnkit.spec import ModelSpec, PreprocessSpec, limits
+
+Size = tuple[int, int]  # height, width
+Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The inputs for photos that share one padded shape."""
+
+    inputs: dict[str, NDArray[Any]]  # `images` and `image_sizes`
+    positions: tuple[int, ...]  # of each row's photo, in the list that was given
+    photo_sizes: tuple[Size, ...]  # before resizing
+
+
+def preprocess(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | None = None) -> list[Batch]:
+    """Batch RGB uint8 photos [H, W, 3], at most `batch_size` together.
+
+    Extra padding changes a network's output, so a photo only joins photos that pad to the same shape.
+    """
+    return list(iter_batches(spec, photos, batch_size))
+
+
+def iter_batches(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | None) -> Iterator[Batch]:
+    """The batches of `preprocess`, each made only when it is asked for."""
+    recipe = recipe_of(spec)
+    batch_size = limits.MAX_BATCH if batch_size is None else batch_size
+    if not 1 <= batch_size <= limits.MAX_BATCH:
+        raise InputError(f"The batch size is {batch_size}, but must be 1 to {limits.MAX_BATCH}.")
+    photos = [_checked(photo, position) for position, photo in enumerate(photos)]
+    sizes = [resized_size(recipe, photo.shape[:2]) for photo in photos]
+    groups = defaultdict(list)
+    for position, size in enumerate(sizes):
+        groups[padded_size(recipe, size)].append(position)
+    for padded, members in groups.items():
+        for start in range(0, len(members), batch_size):
+            positions = tuple(members[start : start + batch_size])
+            images = np.empty((len(positions), 3, *padded), np.float32)
+            for image, position in zip(images, positions, strict=True):
+                _fill(image, recipe, photos[position], sizes[position])
+            inputs = {"images": images, "image_sizes": np.array([sizes[p] for p in positions], np.int32)}
+            yield Batch(inputs, positions, tuple(photos[p].shape[:2] for p in positions))
+
+
+def recipe_of(spec: ModelSpec) -> PreprocessSpec:
+    """The model's recipe, or an error that says why it takes no photos."""
+    if spec.kind == "postprocessor":
+        raise InputError(
+            "This model is a post-processor: it takes RPN head outputs, not photos. "
+            "Pass those to `infer`, or export the whole detector."
+        )
+    if spec.preprocess is None:
+        raise InputError(
+            "This model was exported with no pre-processing recipe, so it takes no photos. "
+            "Export it with to_onnx(..., preprocess=PreprocessSpec(...)), or pass your own tensors to `infer`."
+        )
+    return spec.preprocess
+
+
+def resized_size(recipe: PreprocessSpec, photo_size: Sequence[int]) -> Size:
+    """The photo's size after resizing. The order of the float64 operations decides the last pixel."""
+    height, width = photo_size
+    if recipe.fixed_size:
+        return recipe.fixed_size
+    if recipe.min_size == 0:
+        return height, width
+    scale = recipe.min_size / min(height, width)
+    if recipe.resize == "float-bilinear":
+        scale = min(scale, recipe.max_size / max(height, width))
+        return max(int(height * scale), 1), max(int(width * scale), 1)
+    sides = (recipe.min_size, scale * width) if height < width else (scale * height, recipe.min_size)
+    shrink = min(recipe.max_size / max(sides), 1.0)
+    return max(int(sides[0] * shrink + 0.5), 1), max(int(sides[1] * shrink + 0.5), 1)
+
+
+def padded_size(recipe: PreprocessSpec, size: Size) -> Size:
+    """The shape that the network sees for a resized photo."""
+    height, width = (side + -side % recipe.size_divisible for side in size)
+    check_image_size("After resizing, the photo", height, width)
+    return height, width
+
+
+def check_image_size(subject: str, height: int, width: int) -> None:
+    """Raise if an image is empty or past the stated limits."""
+    if min(height, width) < 1 or max(height, width) > limits.MAX_SIDE or height * width > limits.MAX_PIXELS:
+        raise InputError(
+            f"{subject} is {height}x{width} (height x width). Each side must be 1 to {limits.MAX_SIDE:,} pixels, "
+            f"and the whole at most {limits.MAX_PIXELS:,}."
+        )
+
+
+def _checked(photo: Pixels, position: int) -> Pixels:
+    photo = np.asarray(photo)
+    if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
+        raise InputError(
+            f"Photo {position} is {photo.dtype} {list(photo.shape)}, but must be RGB uint8 [H, W, 3]. "
+            "Pass a list of such arrays; rpnkit.runtime.photos.read_photo reads one from a file."
+        )
+    check_image_size(f"Photo {position}", *photo.shape[:2])
+    return photo
+
+
+def _fill(image: NDArray[np.float32], recipe: PreprocessSpec, photo: Pixels, size: Size) -> None:
+    """Write all of `image` [3, H, W]. Plane by plane, in place, is twice as fast as resizing interleaved floats."""
+    import cv2  # here, so that loading a post-processor does not pay for it
+
+    height, width = size
+    if recipe.resize == "pillow-bilinear" and photo.shape[:2] != size:
+        from PIL import Image
+
+        photo = np.asarray(Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR))
+    planes = cv2.split(photo)[:: -1 if recipe.channel_order == "BGR" else 1]
+    for target, plane, mean, std in zip(image[:, :height, :width], planes, recipe.mean, recipe.std, strict=True):
+        gain, bias = recipe.pixel_scale / std, -mean / std
+        if plane.shape == size:
+            cv2.addWeighted(plane, gain, plane, 0, bias, dst=target, dtype=cv2.CV_32F)
+        else:
+            cv2.resize(cv2.addWeighted(plane, gain, plane, 0, bias, dtype=cv2.CV_32F), (width, height), dst=target)
+    image[:, height:] = 0
+    image[:, :height, width:] = 0

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.models.detection.transform import GeneralizedRCNNTransform, resize_boxes
+
+from rpnkit.errors import InputError
+from rpnkit.runtime import postprocess, preprocess
+from rpnkit.runtime.preprocessing import resized_size
+from rpnkit.spec import ModelSpec
+from tests.cases import small_spec
+from tests.runtime.specs import detector_spec
+
+
+def noise(*size):
+    return np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+
+
+def transform_of(recipe):
+    fixed_size = recipe.fixed_size and recipe.fixed_size[::-1]
+    arguments = recipe.min_size, recipe.max_size, recipe.mean, recipe.std, recipe.size_divisible, fixed_size
+    return GeneralizedRCNNTransform(*arguments).eval()
+
+
+@pytest.mark.parametrize("size", [(97, 61), (301, 777), (192, 320), (96, 128), (1, 1), (2, 150), (150, 1)])
+@pytest.mark.parametrize("recipe", [{}, {"fixed_size": (50, 70)}, {"size_divisible": 1}])
+def test_photos_are_prepared_as_torchvision_prepares_them(size, recipe):
+    spec, photo = detector_spec(**recipe), noise(*size)
+    expected, _ = transform_of(spec.preprocess)([torch.from_numpy(photo).permute(2, 0, 1) / 255])
+    [batch] = preprocess(spec, [photo])
+    assert batch.inputs["image_sizes"].tolist() == [list(expected.image_sizes[0])]
+    # torch rounds its source coordinates to float32; on noise that shows as up to a fiftieth of a grey level.
+    np.testing.assert_allclose(batch.inputs["images"], expected.tensors, rtol=0, atol=0.02 / 255 / 0.224)
+
+
+def test_sizes_round_as_in_torchvision():
+    recipe = detector_spec(min_size=800, max_size=1333).preprocess
+    transform = transform_of(recipe)
+    sizes = np.random.default_rng(0).integers(20, 4000, (300, 2)).tolist()
+    for size in sizes:
+        assert resized_size(recipe, size) == transform.resize(torch.empty(1, *size, device="meta"))[0].shape[1:]
+    assert any(max(resized_size(recipe, size)) == 1332 for size in sizes)  # where truncation loses a pixel
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [((480, 640), (800, 1067)), ((1080, 1920), (750, 1333)), ((640, 427), (1199, 800)), ((500, 500), (800, 800))],
+)
+def test_sizes_round_as_in_detectron2(size, expected):
+    assert resized_size(detector_spec("detectron2", min_size=800, max_size=1333).preprocess, size) == expected
+
+
+def test_detectron2_photos_are_resized_as_bytes_then_normalised_in_bgr_and_padded_with_zeros():
+    spec, photo = detector_spec("detectron2"), noise(301, 777)
+    [image] = preprocess(spec, [photo])[0].inputs["images"]
+    resized = np.asarray(Image.fromarray(photo[..., ::-1]).resize((160, 62), Image.BILINEAR))
+    expected = np.zeros((64, 160, 3))
+    expected[:62] = (resized - spec.preprocess.mean) / spec.preprocess.std
+    np.testing.assert_allclose(image, expected.transpose(2, 0, 1), rtol=0, atol=1e-6)
+
+
+def test_only_photos_of_one_padded_shape_share_a_batch():
+    spec = detector_spec()
+    photos = [noise(*size) for size in [(48, 64), (64, 48), (90, 110), (48, 60), (48, 80)]]
+    batches = preprocess(spec, photos, batch_size=2)
+    assert [batch.positions for batch in batches] == [(0, 2), (3,), (1,), (4,)]
+    assert batches[0].photo_sizes == ((48, 64), (90, 110))
+    np.testing.assert_array_equal(batches[0].inputs["images"][1:], preprocess(spec, photos[2:3])[0].inputs["images"])
+
+
+@pytest.mark.parametrize("dialect", ["torchvision", "detectron2"])
+def test_a_view_gives_the_same_inputs_as_its_copy(dialect):
+    view = noise(120, 300)[::-1, ::2, ::-1]
+    first, second = preprocess(detector_spec(dialect), [view, view.copy()])[0].inputs["images"]
+    np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("photos", "message"),
+    [
+        (noise(8, 8), "Pass a list"),
+        ([noise(8, 8) / 255], "float64"),
+        ([noise(8, 8).transpose(2, 0, 1)], r"\[3, 8, 8\]"),
+        ([noise(8, 8), noise(0, 8)], "Photo 1 is 0x8"),
+        ([np.broadcast_to(np.uint8(0), (20_000, 20_000, 3))], "150,000,000"),
+    ],
+)
+def test_a_wrong_photo_is_named(photos, message):
+    with pytest.raises(InputError, match=message):
+        preprocess(detector_spec(), photos)
+
+
+@pytest.mark.parametrize(("kind", "message"), [("postprocessor", "head outputs"), ("proposer", "preprocess=")])
+def test_a_model_that_takes_no_photos_says_why(kind, message):
+    with pytest.raises(InputError, match=message):
+        preprocess(ModelSpec(kind=kind, proposals=small_spec()), [noise(8, 8)])
+
+
+def outputs_with(boxes, count):
+    rows = len(boxes)
+    return {
+        "boxes": np.array([boxes], np.float32),
+        "scores": np.linspace(1, 0, rows, dtype=np.float32)[None],
+        "labels": np.arange(rows, dtype=np.int32)[None],
+        "counts": np.array([count], np.int32),
+        "masks": np.zeros((1, rows, 28, 28), np.float32),
+    }
+
+
+def test_boxes_return_to_the_photo_bit_for_bit_as_in_torchvision():
+    spec, boxes = detector_spec(), np.random.default_rng(0).uniform(0, 60, (50, 4)).astype(np.float32)
+    [batch] = preprocess(spec, [noise(301, 777)])
+    [found] = postprocess(spec, batch, outputs_with(boxes, 40))
+    expected = resize_boxes(torch.from_numpy(boxes[:40]), batch.inputs["image_sizes"][0].tolist(), (301, 777))
+    np.testing.assert_array_equal(found.boxes, expected)
+    assert (found.photo_size, len(found.box_masks), found.mask_paste) == ((301, 777), 40, "resize")
+
+
+def test_detectron2_clips_boxes_and_drops_the_empty_ones():
+    spec = detector_spec("detectron2")
+    [batch] = preprocess(spec, [noise(192, 256)])
+    [found] = postprocess(spec, batch, outputs_with([[1, 2, 130, 4], [5, 5, 5, 9], [2, 2, 3, 3]], 3))
+    assert found.boxes.tolist() == [[2, 4, 256, 8], [4, 4, 6, 6]]
+    assert (found.labels.tolist(), len(found.box_masks), found.mask_paste) == ([0, 2], 2, "sample")

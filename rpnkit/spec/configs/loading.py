@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import yaml
 
-from rpnkit.errors import InputError, require
+from rpnkit.errors import InputError, RequirementError, require
 from rpnkit.files import StrPath
 from rpnkit.spec.limits import MAX_TEXT_BYTES
 
@@ -154,6 +154,11 @@ def _load_python(path: Path) -> dict[str, Any]:
         raise
     except RecursionError as error:
         raise InputError(f"The _base_ files of {path} form a cycle, or it nests too deep.") from error
+    except ImportError as error:
+        raise RequirementError(
+            f"{path} imports from a package, or inherits from one, and that failed: {error}. Install it, or use "
+            "the merged copy of the config that mmdetection writes to its work_dir."
+        ) from error
     except Exception as error:  # the file is a program, and may raise anything
         raise InputError(
             f"Cannot read {path} as an mmdetection config: {type(error).__name__}: {error}. "

@@ -1,0 +1,10 @@
+"""Each framework's live models, checkpoints and configs, read into specs and plain networks.
+
+Importing this package loads no framework, nor PyTorch: a spec or a config file needs neither.
+"""
+
+from rpnkit.frameworks.models import accelerate, adapt, is_supported
+from rpnkit.frameworks.source import Source
+from rpnkit.frameworks.sources import load_source
+
+__all__ = ["Source", "accelerate", "adapt", "is_supported", "load_source"]

@@ -1,0 +1,59 @@
+"""`torchvision:NAME`: one of torchvision's own architectures, shaped to fit a checkpoint. Nothing is downloaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torchvision.models import detection, get_model, list_models
+from torchvision.ops import FrozenBatchNorm2d
+
+from rpnkit.errors import InputError, unknown_name
+from rpnkit.frameworks.checkpoints import Checkpoint
+from rpnkit.frameworks.torchvision.settings import change_settings
+from rpnkit.spec import limits
+
+_COCO_LABELS = 91
+
+
+def build_stock(name: str, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]) -> nn.Module:
+    """The model `name` with the weights of `checkpoint`, or seeded random ones."""
+    detectors = list_models(detection)
+    if name not in detectors:
+        raise InputError(unknown_name("torchvision model", name, [known for known in detectors if "rcnn" in known]))
+    if "rcnn" not in name:
+        raise InputError(f"torchvision's {name} is a one-stage detector, with no RPN. Give a Faster or Mask R-CNN.")
+    overrides = dict(overrides)
+    labels = overrides.pop("num_classes", checkpoint.num_labels() if checkpoint else _COCO_LABELS)
+    if not isinstance(labels, int) or not 2 <= labels <= limits.MAX_CLASSES + 1:
+        raise InputError(f"num_classes is {labels!r:.40}. It counts the background: 2 to {limits.MAX_CLASSES + 1}.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # so that `verify` builds the same random weights as `export` did
+        model = get_model(name, weights=None, weights_backbone=None, num_classes=labels)
+        if checkpoint:
+            _freeze_norms(model, checkpoint)
+        change_settings(model, overrides)
+        _fit_head_to_anchors(model.rpn, checkpoint)
+    if checkpoint:
+        checkpoint.load_into(model)
+    return model
+
+
+def _freeze_norms(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """A norm that was frozen in training counted no batches."""
+    for name, norm in list(model.named_modules()):
+        if isinstance(norm, nn.BatchNorm2d) and f"{name}.num_batches_tracked" not in checkpoint.tensors:
+            model.set_submodule(name, FrozenBatchNorm2d(norm.num_features, norm.eps))
+
+
+def _fit_head_to_anchors(rpn: Any, checkpoint: Checkpoint | None) -> None:
+    head, anchors = rpn.head, rpn.anchor_generator.num_anchors_per_location()[0]
+    trained = checkpoint.tensors.get("rpn.head.cls_logits.weight") if checkpoint else None
+    if checkpoint and trained is not None and trained.ndim and len(trained) != anchors:
+        raise InputError(
+            f"{checkpoint.path} was trained with {len(trained)} anchors a cell, but the anchors in use give {anchors}. "
+            "Give the ones of the training, with --set anchor_sizes=... and --set aspect_ratios=..."
+        )
+    if anchors != head.cls_logits.out_channels:
+        head.cls_logits = nn.Conv2d(head.cls_logits.in_channels, anchors, 1)
+        head.bbox_pred = nn.Conv2d(head.bbox_pred.in_channels, 4 * anchors, 1)

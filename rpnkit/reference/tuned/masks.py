@@ -1,0 +1,38 @@
+"""Pasting each mask only inside its box."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rpnkit.reference.masks import PasteRule, axis_weights, spans
+
+
+def paste_masks(
+    rule: PasteRule, masks: Tensor, boxes: Tensor, size: tuple[int, int], threshold: float | None = None
+) -> Tensor:
+    """As `reference.masks.paste_masks`, for CPU tensors and a positive `threshold`."""
+    side = masks.shape[-1]
+    # NumPy takes zeroed pages from the system, so those that no box reaches are never written.
+    pasted = torch.from_numpy(np.zeros((len(masks), *size), np.float32 if threshold is None else np.bool_))
+    along_y, along_x = (
+        _windows(rule, *span, limit, side) for span, limit in zip(spans(rule, boxes, side), size, strict=True)
+    )
+    for canvas, mask, (top, rows), (left, columns) in zip(pasted, masks, along_y, along_x, strict=True):
+        window = canvas[top : top + len(rows), left : left + len(columns)]
+        if threshold is None:
+            torch.mm(rows @ mask, columns.T, out=window)
+        else:
+            torch.ge(rows @ mask @ columns.T, threshold, out=window)
+    return pasted
+
+
+def _windows(rule: PasteRule, start: Tensor, length: Tensor, limit: int, side: int) -> list[tuple[int, Tensor]]:
+    """For each box, the first pixel that its mask can reach along one axis, and the weights [pixels, M] from there."""
+    start, length = start[:, 0], length[:, 0]
+    fringe = length / (2 * side) if rule == "sample" else 0  # a sampled mask fades out half a cell past its box
+    first, end = ((start - fringe).floor().clamp(0, limit).long(), (start + length + fringe).ceil().clamp(0, limit))
+    sizes = end.long() - first
+    owner = torch.repeat_interleave(sizes)
+    pixels = torch.arange(len(owner)) + (first + sizes - sizes.cumsum(0))[owner]
+    weights = axis_weights(rule, start[owner], length[owner], pixels, side)
+    return list(zip(first.tolist(), weights.split(sizes.tolist()), strict=False))  # `split` of nothing gives one part

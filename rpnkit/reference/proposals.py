@@ -105,11 +105,13 @@ def select_candidates(
     chosen_deltas = deltas.reshape(per_cell, 4, -1)[chosen % per_cell, :, chosen // per_cell].float()
     boxes, passes = decode_and_test(anchors_at(chosen), chosen_deltas, limits, spec.coding)
     # 3. Filter. A box that fails is not replaced.
-    passes &= logits >= spec.min_logit
-    if spec.rules.drops_non_finite:
-        passes &= logits < torch.inf
-    passed = passes.nonzero()[: spec.top_k, 0]
+    passed = (passes & is_eligible(spec, logits)).nonzero()[: spec.top_k, 0]
     return boxes[passed], logits[passed]
+
+
+def is_eligible(spec: ProposalSpec, logits: Tensor) -> Tensor:
+    eligible = logits >= spec.min_logit
+    return eligible & (logits < torch.inf) if spec.rules.drops_non_finite else eligible
 
 
 def suppress_and_merge(spec: ProposalSpec, levels: Sequence[Candidates]) -> Candidates:

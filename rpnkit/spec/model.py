@@ -40,6 +40,10 @@ class ModelSpec(Record):
                 raise ValueError(f"there are {len(values)} {key}, but the model has {classes} classes.")
         return self
 
+    def without_second_stage(self) -> "ModelSpec":
+        dropped = ("box_pooling", "detections", "mask_pooling", "class_names", "category_ids")
+        return self.replace(kind="proposer", **dict.fromkeys(dropped))
+
     @property
     def input_names(self) -> list[str]:
         if self.kind == "postprocessor":

@@ -1,0 +1,77 @@
+"""SelectCandidates: rank each level, then decode only the winners, with anchors computed from their indices."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rpnkit.export.operators import ABSENT, divide, pad_absent, size_table, top_k
+from rpnkit.reference.boxes import clip_limits, decode_and_test
+from rpnkit.reference.proposals import anchor_steps, is_eligible
+from rpnkit.spec import ProposalSpec
+
+
+def candidates_per_level(spec: ProposalSpec, objectness: Sequence[Tensor]) -> Any:
+    return spec.top_k or _largest_level(objectness)
+
+
+def _largest_level(objectness: Sequence[Tensor]) -> Any:
+    return reduce(torch.sym_max, (t.shape[1] * t.shape[2] * t.shape[3] for t in objectness))
+
+
+class SelectCandidates(nn.Module):
+    """(objectness..., deltas..., image_sizes[, images]) to boxes [N, L, K, 4] and logits [N, L, K].
+
+    A level's rows are best first, or in anchor order if there is no top-k. Dropped rows are absent, with a zero box.
+    """
+
+    def __init__(self, spec: ProposalSpec, plain: bool = False) -> None:
+        super().__init__()
+        self.spec, self.plain = spec, plain
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        spec, levels = self.spec, self.spec.levels
+        objectness, rest = inputs[:levels], inputs[levels:]
+        per_level = [t.permute(0, 2, 3, 1).flatten(1) for t in objectness]
+        per_level = [torch.where(t.isnan(), ABSENT, t) for t in per_level]
+
+        if spec.top_k is None or spec.rules.top_k == "after_size_test":
+            count = _largest_level(objectness)
+            logits = torch.stack([pad_absent(t, count - t.shape[1]) for t in per_level], 1)
+            boxes, logits = self._decode(logits, torch.arange(count) * (logits > ABSENT).long(), rest)
+            per_level = list(logits.unbind(1))
+        if spec.top_k is not None:
+            ranked = [top_k(t, spec.top_k, self.plain) for t in per_level]
+            logits, indices = (torch.stack(parts, 1) for parts in zip(*ranked, strict=True))
+            boxes, logits = self._decode(logits, indices, rest)
+        return torch.where((logits > ABSENT).unsqueeze(2), boxes, 0.0).transpose(2, 3), logits
+
+    def _decode(self, logits: Tensor, indices: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Boxes [N, L, 4, K] of the anchors at `indices` [N, L, K], and `logits` without those that fail.
+
+        The corners lie on their own axis, so that each operator runs over long contiguous rows.
+        """
+        spec = self.spec
+        deltas, (image_sizes, *images) = inputs[: spec.levels], inputs[spec.levels :]
+        grids = [(t.shape[2], t.shape[3]) for t in deltas]
+        steps = anchor_steps(spec, grids, (images[0].shape[2], images[0].shape[3]) if images else None)
+        sizes = size_table([(*grid, *step) for grid, step in zip(grids, steps, strict=True)])
+        rows, columns, step_y, step_x = sizes.split(1, 1)
+        per_cell = torch.tensor(spec.anchors_per_cell).unsqueeze(1)
+
+        cell = divide(indices, per_cell)
+        kind, y = indices - cell * per_cell, divide(cell, columns)
+        shift = torch.stack([(cell - y * columns) * step_x, y * step_y] * 2, 2).float()
+        table = torch.tensor(np.concatenate([spec.cell_anchors(level) for level in range(spec.levels)]).T.tolist())
+        first = torch.tensor(np.cumsum([0, *spec.anchors_per_cell[:-1]]).tolist()).unsqueeze(1)
+        anchors = table[:, kind + first].permute(1, 2, 0, 3) + shift
+
+        plane = rows * columns
+        offsets = (4 * kind * plane + cell).unsqueeze(2) + (torch.arange(4) * plane).unsqueeze(2)
+        chosen = [t.flatten(1).gather(1, at) for t, at in zip(deltas, offsets.flatten(2).unbind(1), strict=True)]
+        limits = clip_limits(image_sizes, spec.coding)[:, None, :, None]
+        boxes, passes = decode_and_test(anchors, torch.stack(chosen, 1).reshape_as(anchors), limits, spec.coding, -2)
+        return boxes, torch.where(passes & is_eligible(spec, logits), logits, ABSENT)

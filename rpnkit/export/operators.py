@@ -1,0 +1,73 @@
+"""Ranking and NMS as standard ONNX operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ABSENT = -torch.inf  # the score of a dropped row: shapes stay fixed
+TENSORRT_MAX_K = 3840
+
+
+def pad_absent(scores: Tensor, count: Any) -> Tensor:
+    """`scores` [B, n] followed by `count` absent ones."""
+    return torch.cat([scores, scores.new_full((scores.shape[0], count), ABSENT)], 1)
+
+
+def top_k(scores: Tensor, k: int, plain: bool = False) -> tuple[Tensor, Tensor]:
+    """The best `k` of `scores` [B, n], which hold no NaN; the lower index wins a tie. n may be less than `k`.
+
+    Returns:
+        scores: [B, k], descending.
+        indices: [B, k]; 0 where the score is absent.
+    """
+    scores = pad_absent(scores, k)
+    per_round = TENSORRT_MAX_K if plain else k
+    rounds: list[Any] = []
+    for done in range(0, k, per_round):
+        if rounds:
+            scores = scores.scatter(1, rounds[-1].indices, torch.full_like(rounds[-1].values, ABSENT))
+        rounds.append(scores.topk(min(per_round, k - done)))
+    best, indices = (torch.cat(parts, 1) for parts in zip(*rounds, strict=True))
+    return best, indices * (best > ABSENT).long()
+
+
+def divide(indices: Tensor, by: Tensor | int) -> Tensor:
+    """`indices // by` for indices of 0 or more, as one operator; PyTorch's own adds eight for the signs."""
+    divisor = torch.tensor(by) if isinstance(by, int) else by
+    return torch.onnx.ops.symbolic("Div", [indices, divisor], dtype=indices.dtype, shape=list(indices.shape))
+
+
+def size_table(rows: Sequence[Sequence[Any]]) -> Tensor:
+    """An int64 matrix of sizes that may be symbolic."""
+    return torch.cat([torch.full((1,), size, dtype=torch.int64) for row in rows for size in row]).view(len(rows), -1)
+
+
+def gather_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
+    """[B, k, 4] from `boxes` [B, n, 4] and `indices` [B, k]."""
+    return boxes.gather(1, indices.unsqueeze(2).expand(-1, -1, 4))
+
+
+def non_max_suppression(boxes: Tensor, scores: Tensor, threshold: float, cap: int, ordered: bool = False) -> Tensor:
+    """`scores` [B, n], absent where `boxes` [B, n, 4] lose to NMS within their row, or come after `cap` winners.
+
+    If the rows are `ordered`, the operator is given the negated rank, so that no backend meets a tie.
+    """
+    priority, floor = scores, ABSENT
+    if ordered:
+        floor = -1e9
+        priority = torch.where(scores > ABSENT, -torch.arange(scores.shape[1], dtype=torch.float32), 2 * floor)
+    selected = torch.onnx.ops.symbolic(
+        "NonMaxSuppression",
+        [boxes, priority.unsqueeze(1), torch.tensor([cap]), torch.tensor([threshold]), torch.tensor([floor])],
+        dtype=torch.int64,
+        shape=[_unknown_size(scores), 3],
+    )
+    winners, flat = selected[:, 0] * scores.shape[1] + selected[:, 2], scores.flatten()
+    return torch.full_like(flat, ABSENT).scatter(0, winners, flat.gather(0, winners)).reshape_as(scores)
+
+
+def _unknown_size(tensor: Tensor) -> Any:
+    """A fresh symbolic size. The operator behind it goes unused, and is dropped from the graph."""
+    return tensor.nonzero().shape[0]

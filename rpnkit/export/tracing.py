@@ -1,0 +1,180 @@
+"""Tracing a model as a main graph that calls its stages as model-local functions.
+
+While a module is traced, `stage` and `repeat` leave an opaque node and note what it stands for. Each is then
+traced alone and attached. Unlike `torch.while_loop`, this lets a loop's body have data-dependent shapes.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from rpnkit.spec import DOMAIN
+
+OPSET = 18
+Output = tuple[torch.dtype, Sequence[Any]]  # the type and the shape, whose sizes may be symbolic
+Example = tuple[Tensor, Sequence[int]]  # a tensor, and which of its axes are dynamic
+Body = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class _Call:
+    bodies: Mapping[str, Body]  # by the suffix of their overload
+    inputs: list[tuple[torch.dtype, list[int], list[int]]]  # type, example shape, dynamic axes
+    overload: str = ""
+    carried: int | None = None  # for a loop, how many of the inputs are its state
+    output_names: Sequence[str] = ()
+
+
+_calls: ContextVar[list[_Call] | None] = ContextVar("calls", default=None)
+_scopes = itertools.count()
+
+
+def is_tracing() -> bool:
+    """Whether `trace` is running, as opposed to eager mode or a user's own `torch.onnx.export`."""
+    return _calls.get() is not None
+
+
+def stage(
+    name: str,
+    bodies: Mapping[str, Body],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Output],
+    overload: str = "",
+    output_names: Sequence[str] = (),
+) -> Sequence[Tensor]:
+    """Call the function `name`. `bodies[""]` is what runs; the others ride along, for the lowerings."""
+    if not is_tracing():
+        results = bodies[""](*inputs)
+        return [results] if isinstance(results, Tensor) else results
+    return _placeholder(
+        name, _Call(bodies, [_describe(t) for t in inputs], overload, None, output_names), inputs, outputs
+    )
+
+
+def repeat(
+    step: Body, state: Sequence[Tensor], fixed: Sequence[Tensor], stacked: Sequence[Output] = ()
+) -> Sequence[Tensor]:
+    """A do-while loop of `step(*state, *fixed) -> (again, *state, *results)`.
+
+    Returns the last state, then each result stacked over the rounds, as `stacked` describes them.
+    """
+    call = _Call({"": step}, [_describe(t) for t in (*state, *fixed)], carried=len(state))
+    return _placeholder("Loop", call, [*state, *fixed], [*((t.dtype, t.shape) for t in state), *stacked])
+
+
+def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None) -> ir.Model:
+    """Export `module(*tensors)`, with the functions and loops that it calls attached."""
+    calls: list[_Call] = []
+    token = _calls.set(calls)
+    try:
+        program = torch.onnx.export(
+            _TakingList(module).eval(),
+            ([tensor for tensor, _ in examples],),
+            dynamo=True,
+            dynamic_shapes=([dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in examples],),
+            input_names=input_names,
+            opset_version=OPSET,
+            verbose=False,
+        )
+    finally:
+        _calls.reset(token)
+    assert program is not None
+    model = program.model
+    for node in [node for node in model.graph if node.domain == DOMAIN]:
+        call = calls[node.attributes.pop("call").as_int()]
+        (_attach_functions if call.carried is None else _attach_loop)(model, node, call)
+    return model
+
+
+class _TakingList(nn.Module):
+    def __init__(self, body: Body) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        return self.body(*tensors)
+
+    def train(self, mode: bool = True) -> "_TakingList":
+        self.training = mode  # the user's modules keep their own mode
+        return self
+
+
+def _describe(tensor: Tensor) -> tuple[torch.dtype, list[int], list[int]]:
+    sizes: Sequence[Any] = tensor.shape
+    dynamic = [axis for axis, size in enumerate(sizes) if not isinstance(size, int) and size.node.expr.free_symbols]
+    # A data-dependent size has no example value. Any will do, but for 0 and 1, which tracing takes as special.
+    return tensor.dtype, [size if isinstance(size, int) else size.node.hint or 5 for size in sizes], dynamic
+
+
+def _placeholder(name: str, call: _Call, inputs: Sequence[Tensor], outputs: Sequence[Output]) -> Sequence[Tensor]:
+    calls = _calls.get()
+    assert calls is not None
+    calls.append(call)
+    return torch.onnx.ops.symbolic_multi_out(
+        f"{DOMAIN}::{name}",
+        list(inputs),
+        {"call": len(calls) - 1},
+        dtypes=[dtype for dtype, _ in outputs],
+        shapes=[list(shape) for _, shape in outputs],
+        version=1,
+    )
+
+
+def _trace_body(body: Body, call: _Call) -> ir.Graph:
+    examples = [(torch.zeros(shape, dtype=dtype), axes) for dtype, shape, axes in call.inputs]
+    graph = trace(body, examples).graph
+    for value in list(graph.initializers.values()):  # a function may have none
+        graph.initializers.pop(value.name)
+        constant = ir.node("Constant", [], {"value": value.const_value})
+        graph.insert_before(graph[0], constant)
+        value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)
+    # Names of values and of dimensions are global once ONNX Runtime has inlined a body.
+    scope = f"s{next(_scopes)}"
+    for number, value in enumerate([*graph.inputs, *(value for node in graph for value in node.outputs)]):
+        value.name = f"{scope}_{number}"
+        if value.shape is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+    for number, node in enumerate(graph):
+        node.name = f"{scope}_{node.op_type}_{number}"
+        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+    return graph
+
+
+def _attach_functions(model: ir.Model, node: ir.Node, call: _Call) -> None:
+    node.overload = call.overload
+    for value, name in zip(node.outputs, call.output_names, strict=False):
+        value.name = name
+    for suffix, body in call.bodies.items():
+        graph = _trace_body(body, call)
+        graph.opset_imports.clear()
+        graph.opset_imports[""] = OPSET
+        function = ir.Function(DOMAIN, node.op_type, call.overload + suffix, graph=graph, attributes=[])
+        model.functions[function.identifier()] = function
+
+
+def _attach_loop(model: ir.Model, node: ir.Node, call: _Call) -> None:
+    body, carried = _trace_body(call.bodies[""], call), call.carried
+    state, fixed = list(body.inputs)[:carried], list(body.inputs)[carried:]
+    for inner, outer in zip(fixed, node.inputs[carried:], strict=True):
+        assert outer is not None
+        inner.replace_all_uses_with(outer)
+    body.name = f"{state[0].name}_body"
+    body.inputs.clear()
+    body.inputs.extend(
+        [
+            ir.val(f"{body.name}_round", ir.DataType.INT64, []),
+            ir.val(f"{body.name}_again", ir.DataType.BOOL, []),
+            *state,
+        ]
+    )
+    once = ir.node("Constant", [], {"value": ir.tensor(True)})
+    loop = ir.node(
+        "Loop", [None, once.outputs[0], *node.inputs[:carried]], {"body": body}, num_outputs=len(node.outputs)
+    )
+    ir.convenience.replace_nodes_and_values(model.graph, node, [node], [once, loop], node.outputs, loop.outputs)

@@ -14,6 +14,13 @@ def refusal(spec: ModelSpec, lowering: str) -> str | None:
     """Why `lowering` cannot be exact for `spec`, or None if it can."""
     if lowering not in LOWERINGS:
         return unknown_name("lowering", lowering, LOWERINGS)
+    top_k = spec.proposals.top_k
+    if lowering == "merge" and spec.proposals.iou_threshold is not None and (top_k is None or top_k > NATIVE_NMS_LIMIT):
+        sent = "every anchor" if top_k is None else f"{top_k:,} candidates a level"
+        return (
+            f"The merge lowering cannot be exact for this model, which sends {sent} into NMS: TensorRT's NMS layer "
+            f"looks at {NATIVE_NMS_LIMIT:,}. Use --lowering fused or --lowering plain."
+        )
     return None
 
 
@@ -21,12 +28,17 @@ def lower(model: ir.Model, spec: ModelSpec, lowering: str) -> ir.Model:
     """Rewrite `model` in place into one flat graph, and return it."""
     if reason := refusal(spec, lowering):
         raise InputError(reason)
-    stages = [node for node in model.graph if node.domain == DOMAIN]
-    if not stages:
+    if not any(node.domain == DOMAIN for node in model.graph):
         raise InputError("This model's stages are flattened, so they cannot be lowered. Export it without --inline.")
-    for node in stages:
-        if (DOMAIN, node.op_type, f"{node.overload}.plain") in model.functions:
-            node.overload += ".plain"
+    if lowering != "plain":
+        from rpnkit.plugins.nodes import insert_plugins  # `plain` needs no Triton
+
+        insert_plugins(model.graph, spec, fused=lowering == "fused")
+    twins = (".native", ".plain") if lowering == "merge" else (".plain",)
+    for node in model.graph:
+        present = (twin for twin in twins if (node.domain, node.op_type, node.overload + twin) in model.functions)
+        node.overload += next(present, "")
+    passes.RemoveUnusedNodesPass()(model)
     passes.InlinePass()(model)
     passes.RemoveUnusedFunctionsPass()(model)
     passes.RemoveUnusedNodesPass()(model)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export.operators import ABSENT, divide, pad_absent, size_table, top_k
+from rpnkit.export.operators import ABSENT, divide, pad_absent, size_table, take, top_k
 from rpnkit.reference.boxes import clip_limits, decode_and_test
 from rpnkit.reference.proposals import anchor_steps, is_eligible
 from rpnkit.spec import ProposalSpec
@@ -67,7 +67,7 @@ class SelectCandidates(nn.Module):
         shift = torch.stack([(cell - y * columns) * step_x, y * step_y] * 2, 2).float()
         table = torch.tensor(np.concatenate([spec.cell_anchors(level) for level in range(spec.levels)]).T.tolist())
         first = torch.tensor(np.cumsum([0, *spec.anchors_per_cell[:-1]]).tolist()).unsqueeze(1)
-        anchors = table[:, kind + first].permute(1, 2, 0, 3) + shift
+        anchors = take(table, kind + first, 1).permute(1, 2, 0, 3) + shift
 
         plane = rows * columns
         offsets = (4 * kind * plane + cell).unsqueeze(2) + (torch.arange(4) * plane).unsqueeze(2)

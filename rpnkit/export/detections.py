@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rpnkit.export.block_nms import block_nms
-from rpnkit.export.operators import ABSENT, divide, non_max_suppression, top_k
+from rpnkit.export.operators import ABSENT, divide, non_max_suppression, nonzero, take, top_k
 from rpnkit.reference.boxes import clip_limits, decode_and_test
 from rpnkit.reference.detections import class_scores
 from rpnkit.reference.rows import real_rows
@@ -46,13 +46,12 @@ class SelectDetections(nn.Module):
         spec, classes, rows = self.spec, self.spec.num_classes, inputs[0].shape[1]
         # Class 0 always takes part, so that no tensor is empty.
         present = (scores.unflatten(1, (rows, classes)).amax(1) > ABSENT) | (torch.arange(classes) == 0)
-        found = present.nonzero()
-        torch._check(found.shape[0] > 1)
+        found = nonzero(present)
         images, pairs = found[:, 0], found[:, 1:] + torch.arange(rows) * classes
         boxes, passes = self._decode(images, pairs, inputs)
         flat, at = scores.flatten(), images.unsqueeze(1) * scores.shape[1] + pairs
         kept = non_max_suppression(
-            boxes, torch.where(passes, flat[at], ABSENT), spec.iou_threshold, spec.max_detections
+            boxes, torch.where(passes, take(flat, at), ABSENT), spec.iou_threshold, spec.max_detections
         )
         return flat.scatter(0, at.flatten(), kept.flatten()).reshape_as(scores)
 
@@ -63,8 +62,8 @@ class SelectDetections(nn.Module):
         # With a background first, each row of deltas has one group more than there are classes.
         group = row if spec.class_agnostic_boxes else pairs + (row + 1) * spec.first_label
         anchors, moves = (
-            values.flatten(0, 1)[images.unsqueeze(1) * values.shape[1] + at].transpose(1, 2)
+            take(values.flatten(0, 1), images.unsqueeze(1) * values.shape[1] + at).transpose(1, 2)
             for values, at in ((proposals, row), (deltas, group))
         )
-        boxes, passes = decode_and_test(anchors, moves, limits[images].unsqueeze(2), spec.coding, -2)
+        boxes, passes = decode_and_test(anchors, moves, take(limits, images).unsqueeze(2), spec.coding, -2)
         return boxes.transpose(1, 2), passes

@@ -1,4 +1,4 @@
-"""Ranking and NMS as standard ONNX operators."""
+"""Ranking, NMS and indexing, each as the few standard ONNX operators that it needs. These run only when traced."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,6 +44,12 @@ def size_table(rows: Sequence[Sequence[Any]]) -> Tensor:
     return torch.cat([torch.full((1,), size, dtype=torch.int64) for row in rows for size in row]).view(len(rows), -1)
 
 
+def take(values: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """NumPy's `take`, as one Gather. Indexing would export as the slower GatherND, between transposes."""
+    shape = [*values.shape[:axis], *indices.shape, *values.shape[axis + 1 :]]
+    return torch.onnx.ops.symbolic("Gather", [values, indices], {"axis": axis}, dtype=values.dtype, shape=shape)
+
+
 def gather_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
     """[B, k, 4] from `boxes` [B, n, 4] and `indices` [B, k]."""
     return boxes.gather(1, indices.unsqueeze(2).expand(-1, -1, 4))
@@ -62,12 +68,26 @@ def non_max_suppression(boxes: Tensor, scores: Tensor, threshold: float, cap: in
         "NonMaxSuppression",
         [boxes, priority.unsqueeze(1), torch.tensor([cap]), torch.tensor([threshold]), torch.tensor([floor])],
         dtype=torch.int64,
-        shape=[_unknown_size(scores), 3],
+        shape=[nonzero(scores).shape[0], 3],  # only lends a fresh symbolic size; it is not in the graph
     )
     winners, flat = selected[:, 0] * scores.shape[1] + selected[:, 2], scores.flatten()
     return torch.full_like(flat, ABSENT).scatter(0, winners, flat.gather(0, winners)).reshape_as(scores)
 
 
-def _unknown_size(tensor: Tensor) -> Any:
-    """A fresh symbolic size. The operator behind it goes unused, and is dropped from the graph."""
-    return tensor.nonzero().shape[0]
+def nonzero(mask: Tensor) -> Tensor:
+    found = mask.nonzero()
+    _bound(found.shape[0])
+    return found
+
+
+def as_size(value: Tensor) -> Any:
+    """An int64 scalar as a data-dependent size, raised to 2 if it is less."""
+    size = value.clamp(min=2).item()
+    _bound(size)
+    return size
+
+
+def _bound(size: Any) -> None:
+    """Steer tracing past its special cases for 0 and 1, and past overflow. No check reaches the graph."""
+    torch._check(size >= 2)
+    torch._check(size <= 2**31)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export.operators import divide, size_table
+from rpnkit.export.operators import as_size, divide, nonzero, size_table, take
 from rpnkit.export.tracing import repeat
 from rpnkit.reference.pooling import assign_levels
 from rpnkit.reference.rows import real_rows
@@ -21,13 +21,11 @@ def packed_positions(counts: Tensor, size: int) -> Tensor:
     """The flat positions of the real rows. Row 0 stands in if there is none, as heads refuse an empty batch."""
     real = real_rows(counts, size).flatten()
     stand_in = (torch.arange(real.shape[0]) == 0) & (counts.sum() == 0)
-    positions = (real | stand_in).nonzero()[:, 0]
-    torch._check(positions.shape[0] > 1)  # only to steer tracing past its special cases; not in the graph
-    return positions
+    return nonzero(real | stand_in)[:, 0]
 
 
 def pack_rows(values: Tensor, counts: Tensor) -> Tensor:
-    return values.flatten()[packed_positions(counts, values.shape[1])]
+    return take(values.flatten(), packed_positions(counts, values.shape[1]))
 
 
 def pack_all_rows(values: Tensor, counts: Tensor) -> Tensor:
@@ -45,7 +43,7 @@ class PadRows(nn.Module):
         real = real_rows(counts, self.size)
         rank = torch.arange(real.numel()) if self.plain else real.flatten().long().cumsum(0) - 1
         with_zeros = torch.cat([packed.new_zeros(1, *packed.shape[1:]), packed])
-        return with_zeros[(rank.reshape_as(real) + 1) * real.long()]
+        return take(with_zeros, (rank.reshape_as(real) + 1) * real.long())
 
 
 class MultiLevelRoiAlign(nn.Module):
@@ -73,19 +71,19 @@ class MultiLevelRoiAlign(nn.Module):
         snake = 1 - 2 * (band - 2 * divide(band, 2))
         order = (band * 2**20 + snake * width).sort().indices
         rounds = (count + chunk - 1) // chunk
-        chunks = order[torch.arange(rounds * chunk).clamp(max=count - 1)].reshape(rounds, chunk)
+        chunks = take(order, torch.arange(rounds * chunk).clamp(max=count - 1)).reshape(rounds, chunk)
         stacked = [(torch.float32, (rounds, chunk, channels, bins * bins))]
         _, pooled = repeat(_pool_chunk, [torch.tensor(0)], [chunks, patches, down, across, pixels], stacked)
-        return pooled.reshape(-1, channels, bins, bins)[order.scatter(0, order, torch.arange(count))]
+        return take(pooled.reshape(-1, channels, bins, bins), order.scatter(0, order, torch.arange(count)))
 
     def _patch_weights(self, axis: Axis) -> tuple[Tensor, Tensor, Tensor]:
         """Each box's first pixel [n] and number of pixels [n], and their weights in each bin [n, P, longest]."""
-        samples = self.spec.sampling_ratio or _as_size(axis.samples.amax(0).long())
+        samples = self.spec.sampling_ratio or as_size(axis.samples.amax(0).long())
         taps, weights = axis_taps(axis, self.spec.output_size, torch.arange(samples).float().unsqueeze(0))
         first = taps[:, 0, 0]
         taps = taps - first[:, None, None]
         length = taps.flatten(1).float().amax(1).long() + 1
-        dense = weights.new_zeros(taps.shape[0], taps.shape[1], _as_size(length.amax(0)))
+        dense = weights.new_zeros(taps.shape[0], taps.shape[1], as_size(length.amax(0)))
         return first, length, dense.scatter_add(2, taps, weights)
 
 
@@ -97,15 +95,15 @@ def _chunk_size(bins: int) -> int:
 def _pool_chunk(
     done: Tensor, chunks: Tensor, patches: Tensor, down: Tensor, across: Tensor, pixels: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    members = chunks.index_select(0, done.reshape(1))[0]
-    corner, pitch, heights, widths = patches[members].unbind(1)
-    rows, columns = torch.arange(_as_size(heights.amax(0))), torch.arange(_as_size(widths.amax(0)))
+    members = take(chunks, done)
+    corner, pitch, heights, widths = take(patches, members).unbind(1)
+    rows, columns = torch.arange(as_size(heights.amax(0))), torch.arange(as_size(widths.amax(0)))
     # Padding repeats a box's own last pixels at weight zero, so it never reads another image.
     starts = corner.unsqueeze(1) + torch.minimum(rows, heights.unsqueeze(1) - 1) * pitch.unsqueeze(1)
-    patch = pixels[starts.unsqueeze(2) + torch.minimum(columns, widths.unsqueeze(1) - 1).unsqueeze(1)]
-    by_row = down[members].index_select(2, rows) @ patch.flatten(2)
+    patch = take(pixels, starts.unsqueeze(2) + torch.minimum(columns, widths.unsqueeze(1) - 1).unsqueeze(1))
+    by_row = take(take(down, members), rows, 2) @ patch.flatten(2)
     by_row = by_row.reshape(*by_row.shape[:2], -1, pixels.shape[1])
-    pooled = across[members].index_select(2, columns).unsqueeze(1) @ by_row
+    pooled = take(take(across, members), columns, 2).unsqueeze(1) @ by_row
     return done + 1 < chunks.shape[0], done + 1, pooled.flatten(1, 2).transpose(1, 2)
 
 
@@ -136,7 +134,7 @@ class SampledRoiAlign(nn.Module):
         for i in range(2):
             for j in range(2):
                 weight = down[:, :, i, None] * along[:, None, :, j]
-                total = total + weight.unsqueeze(3) * pixels[starts[:, :, i, None] + columns[:, None, :, j]]
+                total = total + weight.unsqueeze(3) * take(pixels, starts[:, :, i, None] + columns[:, None, :, j])
         return number + 1 < (y.samples * x.samples).amax(0), number + 1, total
 
 
@@ -147,14 +145,7 @@ def _locate(
     pixels = torch.cat([t.flatten(2).transpose(1, 2) for t in features], 1)
     grids = size_table([t.shape[2:] for t in features])
     areas = grids[:, 0] * grids[:, 1]
-    chosen = boxes.flatten(0, 1)[positions]
+    chosen = take(boxes.flatten(0, 1), positions)
     levels = assign_levels(spec, chosen)
-    origin = divide(positions, boxes.shape[1]) * pixels.shape[1] + (areas.cumsum(0) - areas)[levels]
+    origin = divide(positions, boxes.shape[1]) * pixels.shape[1] + take(areas.cumsum(0) - areas, levels)
     return pixels.flatten(0, 1), origin, *box_axes(spec, chosen, levels, grids)
-
-
-def _as_size(value: Tensor) -> int:
-    """A scalar as a data-dependent size of at least 2, which keeps tracing clear of its special cases."""
-    size = value.clamp(min=2).item()
-    torch._check(size >= 2)
-    return size  # type: ignore[return-value]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
-from rpnkit.spec.configs.loading import _read_bytes, parse_yaml
+from rpnkit.spec.configs.loading import parse_yaml, read_bytes
 
 _ID = r"-?\d{1,18}"
 _ID_FIRST = re.compile(rf"(?P<id>{_ID})(?:\s*[:=]\s*|\.?\s+)(?P<name>\S.*)")
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 def read_entries(path: StrPath) -> list[Entry]:
     """At least one entry, in the file's order, or by id where the format has no order. All have ids, or none."""
-    content, suffix = _read_bytes(path), Path(path).suffix.lower()
+    content, suffix = read_bytes(path), Path(path).suffix.lower()
     try:
         text = content.decode("utf-8-sig")
         if suffix in (".yaml", ".yml"):

@@ -9,7 +9,11 @@ from typing import Annotated, NoReturn
 import typer
 
 from rpnkit import __version__
+from rpnkit.cli.build import build
 from rpnkit.cli.console import note
+from rpnkit.cli.eval import evaluate
+from rpnkit.cli.package import package
+from rpnkit.cli.run import RunCommand, run
 from rpnkit.errors import RpnkitError
 
 # Plain help and errors: rich's boxes wrap paths, read brackets as markup, and double the start-up time.
@@ -35,6 +39,10 @@ def _root(
 
 
 # Commands, in the order of the help page.
+app.command()(build)
+app.command(cls=RunCommand)(run)
+app.command("eval")(evaluate)
+app.command()(package)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -29,8 +29,8 @@ def paste(
     # Indexed by mask, column, row. The ring of zeros makes every polyline start and end outside the mask.
     ringed = np.zeros((len(masks), side + 2, side + 2), np.float32)
     ringed[:, 1:-1, 1:-1] = np.nan_to_num(masks.transpose(0, 2, 1))
-    origin, cell, first, stop = _placement(np.nan_to_num(boxes), side, rule)
-    first, stop = (np.clip(bound, 0, photo_size[::-1]).astype(np.int64) for bound in (first, stop))
+    origin, cell, *painted = _placement(np.nan_to_num(boxes), side, rule)
+    first, stop = (np.clip(bound, 0, photo_size[::-1]).astype(np.int64) for bound in painted)
     threshold = as_float32(0.5, steps=1 if rule == "resize" else -1)
     widths = np.maximum(stop[:, 0] - first[:, 0], 0)
     cuts = np.flatnonzero(np.diff(widths.cumsum() // _COLUMNS_AT_ONCE)) + 1

@@ -1,0 +1,113 @@
+"""`rpnkit run`."""
+
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+from typer.core import TyperCommand
+
+from rpnkit.cli.console import note, track
+from rpnkit.cli.options import Device, ModelArgument
+from rpnkit.files import refuse_overwriting
+
+_LOCAL = "local"
+
+
+class RunCommand(TyperCommand):
+    """Lets `--ray` stand alone, since the parser has no options whose value may be left out."""
+
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        pairs = pairwise([*args, "-"])
+        spelled = [f"--ray={_LOCAL}" if word == "--ray" and after.startswith("-") else word for word, after in pairs]
+        return super().parse_args(context, spelled)
+
+
+def run(
+    model: ModelArgument,
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Photos, or folders of them.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="RESULTS.json", help="The COCO results; with --ray, a folder of shards.")
+    ],
+    batch_size: Annotated[
+        int | None, Option("--batch-size", metavar="N", min=1, help="Changes the speed only, never the results.")
+    ] = None,
+    draw: Annotated[str | None, Option("--draw", metavar="DIR", help="Also draw each photo's detections.")] = None,
+    device: Device = None,
+    ray: Annotated[
+        str | None, Option("--ray", metavar="[ADDRESS]", help="Spread the work over Ray: a local one, or that cluster.")
+    ] = None,
+) -> None:
+    """Detect objects in photos, and write COCO results."""
+    if ray is None:
+        failures = _run_here(model, paths, output, batch_size, draw, device)
+    else:
+        failures = _run_on_ray(model, paths, output, batch_size, draw, device, None if ray == _LOCAL else ray)
+    if failures:
+        note(f"Error: {failures:,} photo(s), named above, have no results. The others' are in {output}.")
+        raise Exit(2)
+
+
+def _run_here(
+    path: Path, paths: list[str], output: str, batch_size: int | None, draw: str | None, device: str | None
+) -> int:
+    from rpnkit.runtime.drawing import drawing_path
+    from rpnkit.runtime.photos import find_photos
+    from rpnkit.runtime.pipeline import detect_photos, load_for_photos
+    from rpnkit.runtime.results import Row, write_results
+    from rpnkit.runtime.sidecar import sidecar_path
+
+    photos = find_photos(paths)
+    drawings = [drawing_path(draw, photo.name) for photo in photos] if draw is not None else []
+    files = (photo.path for photo in photos if isinstance(photo.path, Path))
+    refuse_overwriting([output, *drawings], [path, sidecar_path(path), *files])
+    failures = 0
+
+    def rows() -> Iterator[list[Row]]:
+        nonlocal failures
+        for result in track(detect_photos(model, photos, batch_size=batch_size, draw=draw), "Detecting", len(photos)):
+            if result.error:
+                note(result.error)
+                failures += 1
+            yield result.rows
+
+    with load_for_photos(path, device, len(photos)) as model:
+        start = time.perf_counter()
+        count = write_results(output, rows())
+    done, seconds = len(photos) - failures, time.perf_counter() - start
+    print(
+        f"Wrote {output}: {count:,} detections in {done:,} photo(s), {done / seconds:.1f} a second on {model.device}."
+    )
+    return failures
+
+
+def _run_on_ray(
+    model: Path,
+    paths: list[str],
+    output: str,
+    batch_size: int | None,
+    draw: str | None,
+    device: str | None,
+    address: str | None,
+) -> int:
+    from rpnkit.runtime.scale_out import run_on_ray
+
+    summary = run_on_ray(
+        model,
+        paths,
+        output,
+        address=address,
+        device=device,
+        batch_size=batch_size,
+        draw=draw,
+        progress=lambda done, total: note(f"{done:,} of {total:,} shards done"),
+    )
+    for error in summary.errors:
+        note(error)
+    print(
+        f"Wrote {output}: {summary.detections:,} detections in {summary.photos:,} photo(s), "
+        f"in {summary.shards:,} shard(s), of which {summary.resumed:,} were there already."
+    )
+    return len(summary.errors)

@@ -1,0 +1,98 @@
+"""The few calls into the CUDA driver that running an engine takes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from rpnkit.errors import RequirementError, require
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: int  # 90 for sm_90
+    cuda_version: int  # the newest that the driver runs: 12080 for 12.8
+
+
+def find_gpu(index: int = 0) -> Gpu:
+    """That GPU, or a `RequirementError` that says why there is none."""
+    require("cuda", "tensorrt", "Using a GPU")
+    try:
+        call("cuInit", 0)
+        device = call("cuDeviceGet", index)
+    except (ImportError, RuntimeError) as error:  # cuda-bindings raises when the driver's library is missing
+        raise RequirementError(
+            f"There is no usable NVIDIA GPU at cuda:{index} ({str(error).rstrip('.')}). Check it with nvidia-smi."
+        ) from error
+    attributes = _driver().CUdevice_attribute
+    major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
+    return Gpu(name, 10 * major + minor, call("cuDriverGetVersion"))
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Call the driver, raise on its error code, and return its result if it has one."""
+    status, *results = getattr(_driver(), function)(*arguments)
+    if status:
+        advice = " Free some GPU memory, or rebuild the engine with a lower --max-batch or an --image-size."
+        raise RequirementError(f"{function} failed with {status.name}.{advice if 'MEMORY' in status.name else ''}")
+    return results[0] if results else None
+
+
+class Stream:
+    """A stream in a GPU's primary context, which PyTorch and TensorRT share, and the memory used on it."""
+
+    def __init__(self, index: int) -> None:
+        self._device = call("cuDeviceGet", index)
+        self._context = call("cuDevicePrimaryCtxRetain", self._device)
+        self._blocks: list[int] = []
+        with self.current():
+            self.handle = int(call("cuStreamCreate", int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Select the GPU for this thread, and then restore the caller's choice. Every other method needs this."""
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def allocate(self, size: int) -> int:
+        """The address of a block that lasts until `close`, aligned to 256 bytes."""
+        self._blocks.append(int(call("cuMemAlloc", max(size, 1))))
+        return self._blocks[-1]
+
+    def wait(self) -> None:
+        call("cuStreamSynchronize", self.handle)
+
+    def capture(self, enqueue: Callable[[], bool]) -> Any:
+        """What `enqueue` puts on the stream, as a graph to launch. Nothing runs. None if it cannot be captured."""
+        driver = _driver()
+        # In the default, global mode another thread's allocation would end the capture.
+        call("cuStreamBeginCapture", self.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            enqueued = enqueue()
+        finally:
+            failed, graph = driver.cuStreamEndCapture(self.handle)
+        if failed:
+            return None
+        try:
+            return call("cuGraphInstantiate", graph, 0) if enqueued else None
+        finally:
+            call("cuGraphDestroy", graph)
+
+    def close(self) -> None:
+        with self.current():
+            for block in self._blocks:
+                call("cuMemFree", block)
+            call("cuStreamDestroy", self.handle)
+        call("cuDevicePrimaryCtxRelease", self._device)
+
+
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from rpnkit.errors import InputError, require
+from rpnkit.errors import InputError
 
 if TYPE_CHECKING:
     from rpnkit.frameworks import Source
@@ -58,9 +58,7 @@ def open_source(
     proposals_only: bool = False,
     random_weights: bool = False,
 ) -> "Source":
-    """Load SOURCE with its options. This imports PyTorch."""
-    for module in ("torch", "torchvision"):
-        require(module, "export", f"Reading {source}")
+    """Load SOURCE with its options."""
     from rpnkit.frameworks import load_source
     from rpnkit.spec.configs import parse_overrides
 

@@ -1,0 +1,1 @@
+"""Parity, latency, accuracy, and the report that shows them."""

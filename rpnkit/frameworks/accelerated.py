@@ -4,19 +4,26 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rpnkit.errors import InputError
 from rpnkit.reference import Detector, Stages, tuned
 from rpnkit.reference import masks as plain_masks
 from rpnkit.reference.masks import PasteRule
-from rpnkit.spec import RoiAlignSpec
 
 
 class CpuStages(Stages):
-    @staticmethod
-    def pool(spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Tensor:
-        return tuned.multi_level_roi_align(spec, features, boxes, counts).to(features[0].dtype)
+    propose = staticmethod(tuned.propose)
+    pool = staticmethod(tuned.multi_level_roi_align)
+
+
+class _Cast(nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return pooled.to(self.dtype)
 
 
 class Found(NamedTuple):
@@ -48,6 +55,11 @@ def find(detector: Detector, images: Tensor, image_sizes: Sequence[Sequence[int]
     objectness, deltas = detector.rpn_head(features)
     padded_size = (images.shape[2], images.shape[3])
     proposals, _, counts = stages.propose(detector.spec.proposals, objectness, deltas, sizes, padded_size)
+    if images.is_cpu:
+        features = [tuned.channels_last(feature) for feature in features]
+    if images.dtype != torch.float32:  # a model cast to half precision; pooling gives float32
+        for head in ("box_head", "mask_head"):
+            setattr(detector, head, nn.Sequential(_Cast(images.dtype), getattr(detector, head)))
     found = detector.detect(features, proposals, counts, sizes)
     boxes, scores, labels, counts = (found[name] for name in ("boxes", "scores", "labels", "counts"))
     per_image, masks = counts.tolist(), None

@@ -1,24 +1,18 @@
 """A Detector's irregular stages as our Triton kernels."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from rpnkit import kernels
 from rpnkit.reference import Stages
 from rpnkit.reference.rows import real_rows
-from rpnkit.spec import RoiAlignSpec
 
 
 class KernelStages(Stages):
     """The heads see all N * R rows, padding included, so that no shape waits for the device."""
 
     propose = staticmethod(kernels.propose)
+    pool = staticmethod(kernels.multi_level_roi_align)
     select_detections = staticmethod(kernels.select_detections)
-
-    @staticmethod
-    def pool(spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Tensor:
-        return kernels.multi_level_roi_align(spec, features, boxes, counts).to(features[0].dtype)
 
     @staticmethod
     def pack(padded: Tensor, counts: Tensor) -> Tensor:

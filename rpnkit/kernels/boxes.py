@@ -70,10 +70,20 @@ def rounding_margin(threshold: float) -> float:
 
 
 @triton.jit
-def overlaps(boxes, first, has_first, second, has_second, RULE: tl.constexpr):
-    """Whether the IoU of rows `first` and `second` of `boxes`, which broadcast, is above the rule's threshold."""
-    ax1, ay1, ax2, ay2 = _compared(boxes, first, has_first, RULE.offset)
-    bx1, by1, bx2, by2 = _compared(boxes, second, has_second, RULE.offset)
+def load_compared(first, mask, RULE: tl.constexpr):
+    """Boxes whose ordinary IoU is the dialect's. One that is masked is empty, so it overlaps nothing."""
+    x1, y1, x2, y2 = load_four(first, 1, mask)
+    if RULE.offset:
+        offset = tl.where(mask, RULE.offset, 0)
+        x2, y2 = tl.maximum(x2 + offset, x1), tl.maximum(y2 + offset, y1)
+    return x1, y1, x2, y2
+
+
+@triton.jit
+def overlaps(first, second, RULE: tl.constexpr):
+    """Whether the IoU of two boxes, which broadcast, is above the rule's threshold."""
+    ax1, ay1, ax2, ay2 = first
+    bx1, by1, bx2, by2 = second
     # A negative height needs no clamp: it makes `shared` negative, which is above no threshold.
     shared = tl.maximum(tl.minimum(ax2, bx2) - tl.maximum(ax1, bx1), 0.0) * (
         tl.minimum(ay2, by2) - tl.maximum(ay1, by1)
@@ -86,11 +96,3 @@ def overlaps(boxes, first, has_first, second, has_second, RULE: tl.constexpr):
     else:
         excess = tl.fma(union, -threshold, shared)
     return excess > union * RULE.margin
-
-
-@triton.jit
-def _compared(boxes, row, mask, OFFSET: tl.constexpr):
-    x1, y1, x2, y2 = load_four(boxes + 4 * row, 1, mask)
-    if OFFSET:
-        x2, y2 = tl.maximum(x2 + OFFSET, x1), tl.maximum(y2 + OFFSET, y1)
-    return x1, y1, x2, y2

@@ -10,6 +10,8 @@ Tiles are reduced along their first axis, which Triton keeps within a thread.
 import triton
 import triton.language as tl
 
+from rpnkit.kernels.tiles import load_tile, store_tile
+
 _SIGN = tl.constexpr(-(2**31))
 _LAST_INDEX = tl.constexpr(2**31 - 1)
 RANK_TILE = tl.constexpr(128)  # keys that a program ranks at a time
@@ -36,7 +38,7 @@ def append_keys(segment, count, keys, chosen):
     hits = chosen.to(tl.int32)
     per_column = tl.sum(hits, 0)
     ends = count + tl.cumsum(per_column, 0)
-    tl.store(segment + (ends[None, :] - tl.cumsum(hits, 0)), keys, mask=chosen)
+    store_tile(segment + (ends[None, :] - tl.cumsum(hits, 0)), keys, chosen)
     return count + tl.sum(per_column, 0)
 
 
@@ -51,9 +53,9 @@ def sort_keys(segment, count, ordered):
         rank = tl.full([256], 0, tl.int32)
         first = 0
         while first < count:
-            other = first + tl.arange(0, 64)[:, None]
+            other = first + tl.arange(0, 32)[:, None]
             rank += tl.sum((tl.load(segment + other, mask=other < count, other=0) > keys[None, :]).to(tl.int32), 0)
-            first += 64
+            first += 32
         tl.store(ordered + rank, keys, mask=own < count)
         start += 256
 
@@ -76,7 +78,7 @@ def rank_keys(ordered, capacity, counts, start, SEGMENTS: tl.constexpr):
     step = exponent.to(tl.float32, bitcast=True).to(tl.int32)  # the highest bit of the longest segment's count
     while step > 0:
         probe = larger + step
-        found = tl.load(ordered + (before_first + probe), mask=probe <= counts[:, None], other=0)
+        found = load_tile(ordered + (before_first + probe), probe <= counts[:, None], 0)
         larger = tl.where(found > keys[None, :], probe, larger)
         step >>= 1
     return keys, tl.sum(larger, 0)

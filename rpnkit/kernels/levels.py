@@ -5,6 +5,7 @@ import triton.language as tl
 
 from rpnkit.kernels.boxes import INF, decode_and_test, load_four
 from rpnkit.kernels.keys import make_key
+from rpnkit.kernels.tiles import load_tile
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def level_shape(heights, widths, level, SPEC: tl.constexpr):
 def load_keys(logits, index, cells, kinds, SPEC: tl.constexpr):
     """The keys of anchors `index`, from one image's logits [A, cells]; 0 past the end, or for too low a logit."""
     cell = (index.to(tl.uint32) // kinds.to(tl.uint32)).to(tl.int32)
-    logit = tl.load(logits + ((index - cell * kinds) * cells + cell), mask=cell < cells, other=-INF).to(tl.float32)
+    logit = load_tile(logits + ((index - cell * kinds) * cells + cell), cell < cells, -INF).to(tl.float32)
     return tl.where(logit >= SPEC.min_logit, make_key(logit, index), 0)
 
 
@@ -51,7 +52,8 @@ def decode_anchors(heads, heights, widths, padded, level, image, index, logit, m
     y, x = (cell // columns * step_y).to(tl.float32), (cell % columns * step_x).to(tl.float32)
     x1, y1, x2, y2 = load_four(cell_anchors + 4 * (kind * len(heights) + level), 1, mask)
     delta = load_four(pick(deltas, level) + image * (4 * kinds * cells) + (4 * kind * cells + cell), cells, mask)
-    box, passes = decode_and_test((x1 + x, y1 + y, x2 + x, y2 + y), delta, image_sizes + 2 * image, SPEC.coding)
+    anchor = (x1 + x, y1 + y, x2 + x, y2 + y)
+    box, passes = decode_and_test(anchor, delta, image_sizes + 2 * image, tl.constexpr(SPEC.coding))
     if SPEC.coding.dialect.drops_non_finite:
         passes &= logit < INF
     return box, passes

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from rpnkit.kernels.boxes import load_four
 from rpnkit.kernels.launch import Geometry, Launch, Shapes, ceil_div
+from rpnkit.kernels.tiles import load_tile
 from rpnkit.spec import RoiAlignSpec
 from rpnkit.spec.coding import as_float32
 
@@ -38,11 +39,11 @@ def _bins(low, high, scale, SPEC: tl.constexpr):
 
 
 @triton.jit
-def _tap(start, step, samples, cell, tap, extent):
+def _tap(start, step, samples, cell, tap, extent, SIZE: tl.constexpr):
     """The pixel, weight and presence of a bin's taps along one axis. Sample s has the taps 2 * s and 2 * s + 1."""
     sample, upper = tap >> 1, tap & 1
     position = start + cell * step + tl.div_rn((sample + 0.5) * step, samples.to(tl.float32))
-    present = (sample < samples) & (position >= -1) & (position <= extent)
+    present = (cell < SIZE) & (sample < samples) & (position >= -1) & (position <= extent)
     position = tl.minimum(tl.maximum(position, 0.0), extent - 1.0)
     low = position.to(tl.int32)
     weight = tl.where(upper == 1, position - low, 1 - (position - low))
@@ -70,27 +71,27 @@ def roi_align(features, boxes, counts, heights, widths, channels, rows, pooled, 
     channel = tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS)[:, None, None]
     bin_y = tl.program_id(2) // tiles * _BINS + tl.arange(0, _BINS)[None, :, None]
     first_x, lane = tl.program_id(2) % tiles * _BINS, tl.arange(0, 4 * _BINS)[None, None, :]
-    owned = (channel < channels) & (bin_y < SPEC.size)
     feature += image.to(tl.int64) * channels * height * width
-    planes = feature + (channel if SPEC.channels_last else channel.to(tl.int64) * (height * width))
     total = tl.full([_CHANNELS, _BINS, 4 * _BINS], 0, tl.float32)
     tap_x = 0
     while tap_x < 2 * samples_x:
-        x, weight_x, has_x = _tap(left, step_x, samples_x, first_x + lane // 4, tap_x + lane % 4, width)
-        has_x &= first_x + lane // 4 < SPEC.size
+        x, weight_x, has_x = _tap(left, step_x, samples_x, first_x + lane // 4, tap_x + lane % 4, width, SPEC.size)
         tap_y = 0
         while tap_y < 2 * samples_y:
-            y, weight_y, has_y = _tap(top, step_y, samples_y, bin_y, tap_y, height)
-            pixel = (y * width + x).to(tl.int64) * (channels if SPEC.channels_last else 1)
-            values = tl.load(planes + pixel, mask=owned & has_y & has_x, other=0.0).to(tl.float32)
-            total = tl.fma(values, weight_y * weight_x, total)
+            y, weight_y, has_y = _tap(top, step_y, samples_y, bin_y, tap_y, height, SPEC.size)
+            pixel = y * width + x
+            if SPEC.channels_last:
+                values = tl.load(feature + (pixel * channels + channel), mask=has_y & has_x & (channel < channels), other=0.0)
+            else:  # a thread reads many channels, and to repeat the last costs less than a test for each
+                values = load_tile(feature + pixel + tl.minimum(channel, channels - 1) * (height * width), has_y & has_x, 0.0)
+            total = tl.fma(values.to(tl.float32), weight_y * weight_x, total)
             tap_y += 1
         tap_x += 4
 
     mean = tl.sum(tl.reshape(total, [_CHANNELS, _BINS, _BINS, 4]), 3) * (1 / tl.maximum(samples_x * samples_y, 1))
     bin_x = first_x + tl.arange(0, _BINS)[None, None, :]
     target = pooled + box * channels * (SPEC.size * SPEC.size) + ((channel * SPEC.size + bin_y) * SPEC.size + bin_x)
-    tl.store(target, mean, mask=owned & (bin_x < SPEC.size))
+    tl.store(target, mean, mask=(channel < channels) & (bin_y < SPEC.size) & (bin_x < SPEC.size))
 
 
 @lru_cache(maxsize=64)

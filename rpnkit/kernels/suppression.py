@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from rpnkit.kernels.boxes import INF, overlaps, rounding_margin
+from rpnkit.kernels.boxes import INF, load_compared, overlaps, rounding_margin
 from rpnkit.kernels.keys import make_key, split_key
 from rpnkit.kernels.launch import Geometry, Launch, Shapes, ceil_div, power_of_two
 
@@ -32,21 +32,32 @@ class Rule:
 
 
 @triton.jit
-def _overlap_words(boxes, labels, earlier, has_earlier, row, has_row, RULE: tl.constexpr):
-    """[W, R] words, with bit b of word w set if row `earlier[b, w]` comes before `row[r]` and would suppress it."""
-    earlier, has_earlier = earlier[:, :, None], has_earlier[:, :, None]
-    row, has_row = row[None, None, :], has_row[None, None, :]
-    # A row that is absent is loaded as an empty box, which overlaps nothing.
-    hit = overlaps(boxes, earlier, has_earlier, row, has_row, RULE) & (earlier < row)
+def _overlap_words(boxes, labels, start, length, others, other_count, kept, RULE: tl.constexpr):
+    """[4, _TILE] words: bit b of [w, r] is set if box `others + 32 * w + b` would suppress row `start + r`.
+
+    Those boxes are earlier rows, or with `kept` = (keys, the index of row 0), the rows of those kept keys.
+    """
+    # Axes: bit, quarter of the rows, word, row. So a thread compares its rows with eight boxes at a time, which fits its registers.
+    row = start + 32 * tl.arange(0, 4)[None, :, None, None] + tl.arange(0, 32)[None, None, None, :]
+    box = load_compared(boxes + 4 * row, row < length, RULE)
     if labels is not None:
-        hit &= tl.load(labels + earlier, mask=has_earlier) == tl.load(labels + row, mask=has_row)
-    return tl.sum(tl.where(hit, 1 << tl.arange(0, 32)[:, None, None], 0), 0)
-
-
-@triton.jit
-def _bit_positions():
-    """[32, _TILE / 32]: the row of a tile that each bit of each word stands for."""
-    return tl.arange(0, 32)[:, None] + 32 * tl.arange(0, _TILE // 32)[None, :]
+        label = tl.load(labels + row, mask=row < length)
+    words = tl.full([4, 4, 32], 0, tl.int32)
+    for byte in range(4):
+        bit = 8 * byte + tl.arange(0, 8)[:, None, None, None]
+        other = others + 32 * tl.arange(0, 4)[None, None, :, None] + bit
+        present = other < other_count
+        if kept is not None:
+            other = split_key(tl.load(kept[0] + other, mask=present, other=0))[1] - kept[1]
+        hit = overlaps(load_compared(boxes + 4 * other, present, RULE), box, RULE)
+        if labels is not None:
+            hit &= tl.load(labels + other, mask=present) == label
+        words |= tl.sum(tl.where(hit, 1 << bit, 0), 0)
+    words = tl.reshape(tl.permute(words, 1, 0, 2), [4, _TILE])
+    if kept is None:
+        earlier = start + tl.arange(0, _TILE)[None, :] - (others + 32 * tl.arange(0, 4)[:, None])
+        words &= tl.where(earlier < 32, (1 << tl.minimum(tl.maximum(earlier, 0), 31)) - 1, -1)
+    return words
 
 
 @triton.jit
@@ -60,9 +71,9 @@ def mark_overlaps(boxes, labels, lengths, depth, mask, RULE: tl.constexpr, HEAD:
     if (earlier_tile <= tile) & (tile * _TILE < length):
         if labels is not None:
             labels += owner * depth
-        row, earlier = tile * _TILE + tl.arange(0, _TILE), earlier_tile * _TILE + _bit_positions()
-        words = _overlap_words(boxes + 4 * owner * depth, labels, earlier, earlier < length, row, row < length, RULE)
-        word = earlier_tile * (_TILE // 32) + tl.arange(0, _TILE // 32)
+        boxes += 4 * owner * depth
+        words = _overlap_words(boxes, labels, tile * _TILE, length, earlier_tile * _TILE, length, None, RULE)
+        word, row = 4 * earlier_tile + tl.arange(0, 4), tile * _TILE + tl.arange(0, _TILE)
         tl.store(mask + owner * (HEAD // 32 * HEAD) + (word[:, None] * HEAD + row[None, :]), words)
 
 
@@ -139,7 +150,6 @@ def resolve_overlaps(
 
 @triton.jit
 def _resolve_tail(boxes, scores, labels, kept, count, first, start, length, RULE: tl.constexpr, CAP: tl.constexpr):
-    positions = _bit_positions()
     while (start < length) & (count < CAP):
         tl.debug_barrier()  # other threads wrote the kept keys
         row = start + tl.arange(0, _TILE)
@@ -147,12 +157,9 @@ def _resolve_tail(boxes, scores, labels, kept, count, first, start, length, RULE
         eligible = score > -INF
         slot = 0
         while slot < count:
-            is_kept = slot + positions < count
-            _, index = split_key(tl.load(kept + slot + positions, mask=is_kept, other=0))
-            eligible &= _no_bits(_overlap_words(boxes, labels, index - first, is_kept, row, row < length, RULE))
+            eligible &= _no_bits(_overlap_words(boxes, labels, start, length, slot, count, (kept, first), RULE))
             slot += _TILE
-        own = _overlap_words(boxes, labels, start + positions, start + positions < length, row, row < length, RULE)
-        alive, _bits = _settle(own, eligible)
+        alive, _bits = _settle(_overlap_words(boxes, labels, start, length, start, length, None, RULE), eligible)
         count = _keep(kept, count, alive, score, first + row, CAP)
         start += _TILE
     return count
@@ -205,7 +212,7 @@ def suppression_chain(
         outputs={"overlap_mask": "int32"},
         geometry=marking,
         constants={"RULE": rule, "HEAD": head},
-        warps=4,
+        warps=8,
     )
     resolve = Launch(
         resolve_overlaps,
@@ -213,6 +220,6 @@ def suppression_chain(
         outputs={"kept": "int64", "kept_counts": "int32"},
         geometry=keeping,
         constants={"RULE": rule, "CAP": cap, "HEAD": head, "BLOCK": block, "HAS_TAIL": not longest or longest > head},
-        warps=block // 32,
+        warps=min(block // 32, 8),
     )
     return [mark, resolve]

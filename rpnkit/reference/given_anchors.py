@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from rpnkit.spec import BoxCoding, ProposalSpec, limits
 
 
 class _LayerSpec(ProposalSpec):
-    _coding: BoxCoding | None = None
+    given_coding: Any = None
 
     @property
     def coding(self) -> BoxCoding:
-        own = super().coding
-        return own if self._coding is None else replace(self._coding, min_side=own.min_side)
+        return self.given_coding or super().coding
 
 
 @lru_cache(maxsize=64)
@@ -42,5 +42,4 @@ def level_spec(
         spec = spec.model_copy(update={"post_nms_top_n": limits.MAX_ANCHORS})
     if merge_cap is None and (post_nms_top_n <= 0 or spec.iou_threshold is None):
         spec = spec.model_copy(update={"fpn_post_nms_top_n": limits.MAX_ANCHORS})
-    spec._coding = coding
-    return spec
+    return spec.model_copy(update={"given_coding": coding and replace(coding, min_side=spec.coding.min_side)})

@@ -10,3 +10,6 @@ MAX_BATCH = 1024
 MAX_SIDE = 32_768
 MAX_PIXELS = 150_000_000  # per photo
 MAX_TEXT_BYTES = 4 << 20  # a spec, config, class list or a model's metadata
+MAX_CONFIG_DEPTH = 32  # of nesting within a file, and of a chain of base files
+MAX_CONFIG_VALUES = 50_000  # in one YAML file, with its aliases expanded
+MAX_ANNOTATION_BYTES = 1 << 30

@@ -1,6 +1,10 @@
-"""Model specs for tests that need no network."""
+"""Specs and a toy model, for tests that need no trained network."""
 
-from rpnkit.spec import ModelSpec
+import json
+
+import onnx
+
+from rpnkit.spec import METADATA_KEY, ModelSpec
 from tests.cases import small_spec
 
 RECIPES = {
@@ -39,3 +43,32 @@ def detector_spec(dialect="torchvision", **recipe):
             "detections": {"dialect": dialect, "num_classes": 3},
         }
     )
+
+
+def toy_detector(path, spec=None):
+    """A detector that costs nothing. It finds one box, whose score is the brightness, unless the photo is dark."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        toy (float[N, 3, H, W] images, int32[N, 2] image_sizes)
+            => (float[N, 1, 4] boxes, float[N, 1] scores, int32[N, 1] labels, int32[N] counts, float[N, 1, 8, 8] masks)
+            <int64[3] pixels = {1, 2, 3}, int64[1] one = {1}, int64[2] two = {2, 3}, int64[1, 4] order = {1, 0, 1, 0},
+             float[4] corners = {0.25, 0.25, 0.75, 0.75}, float dark = {0.3}, int32 label = {2},
+             int64[4] grid = {1, 1, 8, 8}>
+        {
+            mean = ReduceMean <keepdims = 0> (images, pixels)
+            brightness = Sigmoid(mean)
+            scores = Unsqueeze(brightness, one)
+            sizes = Cast <to = 1> (image_sizes)
+            far = Gather <axis = 1> (sizes, order)
+            boxes = Mul(far, corners)
+            found = Greater(brightness, dark)
+            counts = Cast <to = 6> (found)
+            column = Unsqueeze(counts, one)
+            labels = Mul(column, label)
+            cell = Unsqueeze(scores, two)
+            masks = Expand(cell, grid)
+        }
+    """)
+    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps((spec or detector_spec()).to_dict())})
+    onnx.save(model, path)
+    return path

@@ -1,6 +1,8 @@
 """Pasting each mask only inside its box."""
 
-import numpy as np
+import math
+import mmap
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,7 @@ def paste_masks(
 ) -> Tensor:
     """As `reference.masks.paste_masks`, for CPU tensors and a positive `threshold`."""
     side = masks.shape[-1]
-    # NumPy takes zeroed pages from the system, so those that no box reaches are never written.
-    pasted = torch.from_numpy(np.zeros((len(masks), *size), np.float32 if threshold is None else np.bool_))
+    pasted = _zeros((len(masks), *size), torch.float32 if threshold is None else torch.bool)
     along_y, along_x = (
         _windows(rule, *span, limit, side) for span, limit in zip(spans(rule, boxes, side), size, strict=True)
     )
@@ -24,6 +25,13 @@ def paste_masks(
         else:
             torch.ge(rows @ mask @ columns.T, threshold, out=window)
     return pasted
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """On fresh pages from the system, which are zero already: those that no box reaches cost no time or memory."""
+    if not (count := math.prod(shape)):
+        return torch.zeros(shape, dtype=dtype)
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
 
 
 def _windows(rule: PasteRule, start: Tensor, length: Tensor, limit: int, side: int) -> list[tuple[int, Tensor]]:

@@ -12,10 +12,7 @@ import yaml
 
 from rpnkit.errors import InputError, RequirementError, require
 from rpnkit.files import StrPath
-from rpnkit.spec.limits import MAX_TEXT_BYTES
-
-MAX_DEPTH = 32  # of nesting within a file, and of a chain of base files
-MAX_VALUES = 50_000  # in one YAML file, with its aliases expanded
+from rpnkit.spec.limits import MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES, MAX_TEXT_BYTES
 
 
 @dataclass(frozen=True)
@@ -42,15 +39,15 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         is_alias, before = self.check_event(yaml.AliasEvent), self.values
         self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise InputError(f"It nests more than {MAX_DEPTH} deep, which is the limit.")
+        if self.depth > MAX_CONFIG_DEPTH:
+            raise InputError(f"It nests more than {MAX_CONFIG_DEPTH} deep, which is the limit.")
         node: Any = super().compose_node(parent, index)
         self.depth -= 1
         # An alias inside its own anchor has no size yet, and no end.
-        self.values += self.sizes.get(id(node), MAX_VALUES) if is_alias else 1
+        self.values += self.sizes.get(id(node), MAX_CONFIG_VALUES) if is_alias else 1
         self.sizes[id(node)] = self.values - before
-        if self.values > MAX_VALUES:
-            raise InputError(f"It has more than {MAX_VALUES:,} values with its aliases expanded, which is the limit.")
+        if self.values > MAX_CONFIG_VALUES:
+            raise InputError(f"With aliases expanded it has over {MAX_CONFIG_VALUES:,} values, which is the limit.")
         if node.tag.endswith((":int", ":float")) and len(node.value) > 100:
             raise InputError(f"The number on line {node.start_mark.line + 1} is over 100 characters long.")
         return node
@@ -60,7 +57,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node, True))
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
 _Loader.add_multi_constructor(
     "tag:yaml.org,2002:python/",
     lambda _, tag, node: Unreadable(f"has the tag !!python/{tag:.60}, which is never run. Write the value out."),
@@ -93,8 +90,8 @@ def load_yaml(path: StrPath) -> dict[str, Any]:
             raise InputError(f"{chain[-1]} has _BASE_: {base}, but there is no file {following}. Put that file there.")
         if any(following.samefile(earlier) for earlier in chain):
             raise InputError(f"The _BASE_ files form a cycle: {' -> '.join(map(str, [*chain, following]))}.")
-        if len(chain) == MAX_DEPTH:
-            raise InputError(f"{path} has a chain of more than {MAX_DEPTH} _BASE_ files, which is the limit.")
+        if len(chain) == MAX_CONFIG_DEPTH:
+            raise InputError(f"{path} has a chain of more than {MAX_CONFIG_DEPTH} _BASE_ files, which is the limit.")
         chain.append(following)
         layers.append(_load_mapping(following))
     merged: dict[str, Any] = {}
@@ -108,7 +105,7 @@ def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     return base | top | {key: _merge(base[key], top[key]) for key in sections}
 
 
-def _read_bytes(path: StrPath) -> bytes:
+def read_bytes(path: StrPath) -> bytes:
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_TEXT_BYTES + 1)
@@ -120,13 +117,13 @@ def _read_bytes(path: StrPath) -> bytes:
 
 
 def _load_mapping(path: Path) -> dict[str, Any]:
-    content = _read_bytes(path)
+    content = read_bytes(path)
     try:
         data = json.loads(content) if path.suffix.lower() == ".json" else parse_yaml(content)
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from error
     except RecursionError as error:
-        raise InputError(f"Cannot read {path}. It nests more than {MAX_DEPTH} deep, which is the limit.") from error
+        raise InputError(f"{path} nests more than {MAX_CONFIG_DEPTH} deep, which is the limit.") from error
     except ValueError as error:
         raise InputError(f"Cannot read {path}. It is not valid JSON: {error}.") from error
     if not isinstance(data, dict) or not data:
@@ -144,7 +141,7 @@ def _load_python(path: Path) -> dict[str, Any]:
     def open_text(name: str, mode: str = "r", encoding: str = "utf-8") -> IO[str]:
         if mode != "r":
             return Path(name).open(mode, encoding=encoding)
-        return io.TextIOWrapper(io.BytesIO(_read_bytes(name)), encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(read_bytes(name)), encoding="utf-8-sig")
 
     try:
         # mmengine opens each base file itself, with no size limit, and fails on a byte-order mark.

@@ -6,16 +6,17 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.spec.configs.loading import MAX_DEPTH, refuse_unreadable
+from rpnkit.spec.configs.loading import refuse_unreadable
 from rpnkit.spec.configs.overrides import parse_value
+from rpnkit.spec.limits import MAX_CONFIG_DEPTH
 
 REQUIRED: Any = object()  # as a default: the framework has none
 
 
 def flatten(data: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value that is not a section, with its dotted key."""
-    if prefix.count(".") > MAX_DEPTH or len(prefix) > 1000:
-        raise InputError(f"The key {prefix:.60}... is too long, or nests more than {MAX_DEPTH} deep.")
+    if prefix.count(".") > MAX_CONFIG_DEPTH or len(prefix) > 1000:
+        raise InputError(f"The key {prefix:.60}... is too long, or nests more than {MAX_CONFIG_DEPTH} deep.")
     for key, value in data.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")

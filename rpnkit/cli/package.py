@@ -1,0 +1,29 @@
+"""`rpnkit package`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rpnkit.cli import options
+
+
+def package(
+    model: options.ModelArgument,
+    repository: Annotated[Path, Option("--output", "-o", metavar="REPOSITORY", help="The repository's folder.")],
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="The served model's name.  [default: the file's stem]")
+    ] = None,
+    max_batch: Annotated[
+        int | None,
+        Option("--max-batch", metavar="N", min=1, help="The server's largest batch.  [default: the engine's, or 8]"),
+    ] = None,
+) -> None:
+    """Write a model repository for Triton Inference Server."""
+    import shlex
+
+    from rpnkit.runtime.serving import write_repository
+
+    written = write_repository(model, repository, name=name, max_batch=max_batch)
+    print(f"Wrote {written.folder}, for batches of up to {written.max_batch}.", *written.notes, sep="\n")
+    print(f"Serve it with: tritonserver --model-repository={shlex.quote(str(repository.resolve()))}")

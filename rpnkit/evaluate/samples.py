@@ -1,0 +1,162 @@
+"""The user's data: photos, or a model's input tensors as people save them."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from rpnkit.errors import InputError
+from rpnkit.evaluate.matching import Array
+from rpnkit.files import StrPath
+from rpnkit.runtime.photos import find_photos, read_photo
+from rpnkit.runtime.preprocessing import recipe_of
+from rpnkit.spec import ModelSpec, ProposalSpec, check_head_shapes
+
+_TENSOR_SUFFIXES = (".safetensors", ".npz")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    name: str
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.path)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One file: an RGB `photo`, or else a batch of the model's `inputs`."""
+
+    name: str
+    digest: str
+    photo: Array | None
+    inputs: dict[str, Array]
+
+
+def sha256(path: StrPath) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def find_data(paths: Iterable[StrPath], spec: ModelSpec) -> list[DataFile]:
+    """The files among `paths`, and in the folders among them, that a model of that kind takes."""
+    given = [Path(path) for path in paths]
+    if absent := [path for path in given if not path.exists()]:
+        raise InputError(f"{absent[0]} does not exist. --data takes files, or folders of them.")
+    if spec.preprocess and not all(path.suffix.lower() in _TENSOR_SUFFIXES for path in given):
+        return [DataFile(Path(str(photo.path)), photo.name) for photo in find_photos(given)]
+    found: dict[Path, DataFile] = {}
+    for path in given:
+        root = path if path.is_dir() else path.parent
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            name = file.relative_to(root)
+            if file.suffix.lower() in _TENSOR_SUFFIXES and not any(part.startswith(".") for part in name.parts):
+                found.setdefault(file.resolve(), DataFile(file, name.as_posix()))
+            elif file == path and not file.name.startswith("."):
+                raise InputError(f"{file} is not a .safetensors or .npz file. {_takes(spec)}")
+    if not found:
+        raise InputError(f"There are no .safetensors or .npz files in {', '.join(map(str, given))}. {_takes(spec)}")
+    files = list(found.values())
+    return files if len({file.name for file in files}) == len(files) else [DataFile(f.path, str(f.path)) for f in files]
+
+
+def _takes(spec: ModelSpec) -> str:
+    if spec.kind == "postprocessor":
+        return "This model is a post-processor: it takes RPN head outputs, not photos."
+    return "This model has no pre-processing recipe: it takes the tensors `images` and `image_sizes`, not photos."
+
+
+def read_sample(file: DataFile, spec: ModelSpec) -> Sample:
+    if file.path.suffix.lower() not in _TENSOR_SUFFIXES:
+        recipe_of(spec)
+        return Sample(file.name, file.digest, read_photo(file.path), {})
+    try:
+        inputs = _as_inputs(_read_tensors(file.path, spec), spec)
+    except InputError as error:
+        raise InputError(f"{file.path}: {error}") from error
+    return Sample(file.name, file.digest, None, inputs)
+
+
+def input_type(spec: ModelSpec) -> type:
+    return np.float16 if (spec.kind, spec.precision) == ("postprocessor", "fp16") else np.float32
+
+
+def _read_tensors(path: Path, spec: ModelSpec) -> dict[str, Array]:
+    """Only the tensors that matter, so that others may be of any size or type."""
+    try:
+        if path.suffix.lower() == ".npz":
+            with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+                return {name: archive[name] for name in _wanted(archive.files, spec)}
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which autocast gives)
+
+        with safe_open(path, "np") as file:
+            return {name: file.get_tensor(name) for name in _wanted(file.keys(), spec)}
+    except InputError:
+        raise
+    except (SafetensorError, BadZipFile, EOFError, TypeError, ValueError, zlib.error) as error:
+        raise InputError(f"it is truncated, damaged or holds no plain arrays ({error}). Save it again.") from error
+
+
+def _wanted(present: list[str], spec: ModelSpec) -> list[str]:
+    names, levels = spec.input_names, spec.proposals.levels
+    if missing := [name for name in names if name not in present]:
+        others = sorted(name for name in present if name not in names)
+        has = f" It also has {', '.join(others[:12])}." if others else ""
+        raise InputError(f"the tensor {missing[0]!r} is missing. The model takes {', '.join(names)}.{has}")
+    if spec.kind == "postprocessor" and f"objectness_{levels}" in present:
+        raise InputError(f"it has objectness_{levels}, but the model has only {levels} level(s). Check the spec.")
+    return [name for name in (*names, "padded_size") if name in present]
+
+
+def _as_inputs(tensors: dict[str, Array], spec: ModelSpec) -> dict[str, Array]:
+    inputs = {}
+    for name in spec.input_names[:-1]:
+        values = tensors[name]
+        if "float" not in values.dtype.name:
+            raise InputError(f"{name} is {values.dtype}, but must be float16, float32 or float64.")
+        with np.errstate(over="ignore"):
+            inputs[name] = np.ascontiguousarray(values[None] if values.ndim == 3 else values, input_type(spec))
+    inputs["image_sizes"] = _whole_numbers("image_sizes", np.atleast_2d(tensors["image_sizes"]))
+    if spec.kind == "postprocessor":
+        _check_heads(spec.proposals, inputs, tensors.get("padded_size"))
+    return inputs
+
+
+def _whole_numbers(name: str, values: Array) -> Array:
+    if values.dtype.kind not in "iuf" or not ((values >= 1) & (values < 2**31) & (values == values.round())).all():
+        raise InputError(f"{name} holds {values.ravel()[:8].tolist()}, but must hold whole heights and widths.")
+    return np.ascontiguousarray(values, np.int32)
+
+
+def _check_heads(spec: ProposalSpec, inputs: Mapping[str, Array], padded_size: Array | None) -> None:
+    *heads, sizes = inputs.values()
+    objectness, deltas = heads[: spec.levels], heads[spec.levels :]
+    check_head_shapes(spec, [t.shape for t in objectness], [t.shape for t in deltas], sizes.shape)
+    lowest, highest = np.min([t.min() for t in objectness]), np.max([t.max() for t in objectness])
+    if 0 <= lowest < highest <= 1:
+        raise InputError(
+            f"every objectness value is from {lowest:.3g} to {highest:.3g}, so these look like probabilities. "
+            "Save the logits: the head's outputs before the sigmoid, or foreground minus background before a softmax."
+        )
+    grids = np.array([t.shape[2:] for t in objectness])
+    assumed = grids[0] * spec.strides[0]
+    covered = assumed + 2 * spec.strides[0]  # convolutions with no padding lose a cell or so
+    if (sizes > covered).any() and (sizes[:, ::-1] <= covered).all():
+        raise InputError(
+            f"image_sizes reaches {sizes.max(0).tolist()}, but the first level covers only {assumed.tolist()}. "
+            "Give each image's height, then its width."
+        )
+    if padded_size is not None and spec.rules.strides_from_grid:
+        padded = _whole_numbers("padded_size", padded_size).ravel()[-2:]
+        if (padded // grids != assumed // grids).any():
+            raise InputError(
+                f"padded_size is {padded.tolist()}, but a post-processor takes it to be the first level's grid times "
+                f"its stride, {assumed.tolist()}, which gives other anchors in {spec.dialect}. "
+                f"Pad the images to a multiple of {spec.strides[0]}."
+            )

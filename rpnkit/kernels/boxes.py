@@ -29,37 +29,37 @@ def store_box(first, box, mask):
 
 
 @triton.jit
-def decode_and_test(anchor, delta, image_size, CODING: tl.constexpr):
+def decode_and_test(anchor, delta, image_size, SPEC: tl.constexpr):
     """The clipped box, and whether it passes the dialect's filters. `image_size` points to (height, width)."""
-    x1, x2, x_passes = _decode_axis(anchor, delta, tl.load(image_size + 1), CODING, 0)
-    y1, y2, y_passes = _decode_axis(anchor, delta, tl.load(image_size), CODING, 1)
+    x1, x2, x_passes = _decode_axis(anchor, delta, tl.load(image_size + 1), SPEC, 0)
+    y1, y2, y_passes = _decode_axis(anchor, delta, tl.load(image_size), SPEC, 1)
     return (x1, y1, x2, y2), x_passes & y_passes
 
 
 @triton.jit
-def _decode_axis(anchor, delta, extent, CODING: tl.constexpr, AXIS: tl.constexpr):
+def _decode_axis(anchor, delta, extent, SPEC: tl.constexpr, AXIS: tl.constexpr):
     low, high = anchor[AXIS], anchor[AXIS + 2]
-    shift = tl.div_rn(delta[AXIS], CODING.weights[AXIS]) + CODING.means[AXIS]
-    scale = tl.div_rn(delta[AXIS + 2], CODING.weights[AXIS + 2]) + CODING.means[AXIS + 2]
+    shift = tl.div_rn(delta[AXIS], SPEC.coding.weights[AXIS]) + SPEC.coding.means[AXIS]
+    scale = tl.div_rn(delta[AXIS + 2], SPEC.coding.weights[AXIS + 2]) + SPEC.coding.means[AXIS + 2]
     passes = scale == scale  # the GPU's minimum and maximum do not pass a NaN on
-    if CODING.dialect.scale_min is not None:
-        scale = tl.maximum(scale, CODING.dialect.scale_min)
-    if CODING.dialect.scale_max is not None:
-        scale = tl.minimum(scale, CODING.dialect.scale_max)
-    size = high - low + CODING.dialect.pixel_offset
-    centre = (low + high) * 0.5 if CODING.dialect.midpoint_centre else low + 0.5 * size
+    if SPEC.coding.dialect.scale_min is not None:
+        scale = tl.maximum(scale, SPEC.coding.dialect.scale_min)
+    if SPEC.coding.dialect.scale_max is not None:
+        scale = tl.minimum(scale, SPEC.coding.dialect.scale_max)
+    size = high - low + SPEC.coding.dialect.pixel_offset
+    centre = (low + high) * 0.5 if SPEC.coding.dialect.midpoint_centre else low + 0.5 * size
     centre = shift * size + centre
     # The float32 exp is an approximation, off by enough to move a large box by a thousandth of a pixel.
     half = 0.5 * (tl.exp(scale.to(tl.float64)).to(tl.float32) * size)
-    low, high = centre - half, centre + half - CODING.dialect.corner_offset
-    if CODING.dialect.drops_non_finite:
+    low, high = centre - half, centre + half - SPEC.coding.dialect.corner_offset
+    if SPEC.coding.dialect.drops_non_finite:
         passes &= (tl.abs(low) < INF) & (tl.abs(high) < INF)
     else:
         passes &= (low == low) & (high == high)
-    limit = extent.to(tl.float32) - CODING.dialect.pixel_offset
+    limit = extent.to(tl.float32) - SPEC.coding.dialect.pixel_offset
     low, high = tl.minimum(tl.maximum(low, 0.0), limit), tl.minimum(tl.maximum(high, 0.0), limit)
-    if CODING.min_side is not None:
-        passes &= high - low + CODING.dialect.pixel_offset >= CODING.min_side
+    if SPEC.coding.min_side is not None:
+        passes &= high - low + SPEC.coding.dialect.pixel_offset >= SPEC.coding.min_side
     return low, high, passes
 
 

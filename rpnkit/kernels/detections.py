@@ -90,7 +90,7 @@ def rank_pairs(
         real, row, label = keys > 0, image * rows + index // SPEC.classes, index % SPEC.classes + SPEC.first_label
         delta = load_four(box_deltas + row * row_deltas + (0 if SPEC.shares_deltas else 4 * label), 1, real)
         proposal = load_four(proposals + 4 * row, 1, real)
-        box, passes = decode_and_test(proposal, delta, image_sizes + 2 * image, tl.constexpr(SPEC.coding))
+        box, passes = decode_and_test(proposal, delta, image_sizes + 2 * image, SPEC)
         store_box(boxes + 4 * (first + rank), box, real)
         tl.store(scores + first + rank, tl.where(passes, score, -INF), mask=real)
         tl.store(labels + first + rank, label, mask=real)

@@ -53,7 +53,7 @@ def decode_anchors(heads, heights, widths, padded, level, image, index, logit, m
     x1, y1, x2, y2 = load_four(cell_anchors + 4 * (kind * len(heights) + level), 1, mask)
     delta = load_four(pick(deltas, level) + image * (4 * kinds * cells) + (4 * kind * cells + cell), cells, mask)
     anchor = (x1 + x, y1 + y, x2 + x, y2 + y)
-    box, passes = decode_and_test(anchor, delta, image_sizes + 2 * image, tl.constexpr(SPEC.coding))
+    box, passes = decode_and_test(anchor, delta, image_sizes + 2 * image, SPEC)
     if SPEC.coding.dialect.drops_non_finite:
         passes &= logit < INF
     return box, passes

@@ -81,9 +81,13 @@ def roi_align(features, boxes, counts, heights, widths, channels, rows, pooled, 
             y, weight_y, has_y = _tap(top, step_y, samples_y, bin_y, tap_y, height, SPEC.size)
             pixel = y * width + x
             if SPEC.channels_last:
-                values = tl.load(feature + (pixel * channels + channel), mask=has_y & has_x & (channel < channels), other=0.0)
+                values = tl.load(
+                    feature + (pixel * channels + channel), mask=has_y & has_x & (channel < channels), other=0.0
+                )
             else:  # a thread reads many channels, and to repeat the last costs less than a test for each
-                values = load_tile(feature + pixel + tl.minimum(channel, channels - 1) * (height * width), has_y & has_x, 0.0)
+                values = load_tile(
+                    feature + pixel + tl.minimum(channel, channels - 1) * (height * width), has_y & has_x, 0.0
+                )
             total = tl.fma(values.to(tl.float32), weight_y * weight_x, total)
             tap_y += 1
         tap_x += 4

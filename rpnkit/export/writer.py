@@ -1,7 +1,6 @@
 """From a spec or a model to one checked ONNX file."""
 
 import copy
-import gc
 import json
 import logging
 import warnings
@@ -190,11 +189,9 @@ def _quiet() -> Iterator[None]:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
-    gc.freeze()  # the collector would scan all of PyTorch's objects again and again
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        gc.unfreeze()
         logger.setLevel(level)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from rpnkit.files import StrPath
 from rpnkit.spec import anchors, limits
@@ -18,7 +18,15 @@ Stride = Annotated[Integer, Field(ge=1, le=limits.MAX_STRIDE)]
 _Count = Annotated[Integer, Field(le=limits.MAX_K)]
 _PerCell = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=limits.MAX_ANCHORS_PER_CELL)]
 _LEVELS = Field(min_length=1, max_length=limits.MAX_LEVELS)
+_Ratios = Annotated[
+    Annotated[_PerCell, Tag("(shared)")] | Annotated[tuple[_PerCell, ...], _LEVELS, Tag("(by level)")],
+    Discriminator(lambda ratios: "(by level)" if _is_nested(ratios) else "(shared)"),
+]
 _RARE_KEYS = ("box_means", "anchor_offset", "score_thresh", "nms_inclusive")
+
+
+def _is_nested(values: Any) -> bool:
+    return isinstance(values, list | tuple) and any(isinstance(value, list | tuple) for value in values)
 
 
 class ProposalSpec(Record):
@@ -28,7 +36,7 @@ class ProposalSpec(Record):
     dialect: DialectName
     strides: Annotated[tuple[Stride, ...], _LEVELS]
     anchor_sizes: Annotated[tuple[_PerCell, ...], _LEVELS]
-    aspect_ratios: _PerCell | Annotated[tuple[_PerCell, ...], _LEVELS]
+    aspect_ratios: _Ratios
     pre_nms_top_n: _Count
     post_nms_top_n: _Count
     fpn_post_nms_top_n: Annotated[_Count, Field(ge=1)]
@@ -89,7 +97,7 @@ class ProposalSpec(Record):
     @property
     def ratios_per_level(self) -> tuple[tuple[float, ...], ...]:
         ratios: Any = self.aspect_ratios
-        return ratios if isinstance(ratios[0], tuple) else (ratios,) * self.levels
+        return ratios if _is_nested(ratios) else (ratios,) * self.levels
 
     @property
     def anchors_per_cell(self) -> tuple[int, ...]:

@@ -47,9 +47,10 @@ class Record(BaseModel):
 
     @classmethod
     def _explain(cls, problem: ErrorDetails) -> str:
-        key = ".".join(map(str, problem["loc"]))
+        parts = [str(part) for part in problem["loc"]]
         if problem["type"] == "extra_forbidden":
-            return unknown_name("key", key, cls.model_fields)
+            return unknown_name("key", ".".join(parts), cls.model_fields)
+        key = ".".join(part for part in parts if not part.startswith("("))  # a union's tags are in brackets
         if problem["type"] == "missing":
             return f"{key} is missing."
         if problem["type"] == "value_error":

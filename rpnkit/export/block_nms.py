@@ -23,8 +23,9 @@ def block_nms(boxes: Tensor, scores: Tensor, threshold: float, cap: int, classes
     step = _Block(count if single else _BLOCK, threshold, cap, classes)
     if not single:
         scores = pad_absent(scores, _BLOCK)
-    # The extra slot takes the writes of the losers. Empty slots are empty boxes, which overlap nothing.
-    state = [scores, torch.full_like(scores, ABSENT), boxes.new_zeros(rows, cap + 1, 5), scores.new_zeros(rows, 1)]
+    # Slot `cap` takes the writes of the losers. Empty slots are empty boxes, which overlap nothing.
+    slots = max(cap + 1, step.size)  # TensorRT scatters no more rows than the target has
+    state = [scores, torch.full_like(scores, ABSENT), boxes.new_zeros(rows, slots, 5), scores.new_zeros(rows, 1)]
     state = step(*state, boxes)[1:] if single else repeat(step, state, [boxes])
     return state[1][:, :count]
 

@@ -1,8 +1,10 @@
 """Writing outputs so that a failure loses nothing."""
 
+import os
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -15,8 +17,7 @@ StrPath = str | PathLike[str]
 def atomic_output(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path beside `path`, which replaces `path` only if the block succeeds."""
     target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise InputError(f"Cannot write {path}: it exists and is not an ordinary file. Give a file name.")
+    _check_is_file(target, path)
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
     try:
@@ -32,8 +33,32 @@ def atomic_output(path: StrPath) -> Iterator[Path]:
 
 def write_file(path: StrPath, content: str | bytes) -> None:
     """Write `content` whole or not at all; text is UTF-8."""
-    with atomic_output(path) as scratch:
-        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+    write_files({path: content})
+
+
+def write_files(contents: Mapping[StrPath, str | bytes | Path]) -> None:
+    """Write every file whole before any takes its place. A `Path` is a file to copy."""
+    with ExitStack() as outputs:
+        for path, content in contents.items():
+            scratch = outputs.enter_context(atomic_output(path))
+            if isinstance(content, Path):
+                shutil.copyfile(content, scratch)
+            else:
+                scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None]) -> None:
+    """Raise now, and not after slow work, if an output cannot be written, or is an input or another output."""
+    targets: dict[Path, StrPath] = {}
+    for path in filter(None, outputs):
+        if (target := Path(path).resolve()) in targets:
+            raise InputError(f"The outputs {targets[target]} and {path} are one file. Give each its own name.")
+        targets[target] = path
+        _check_is_file(target, path)
+        folder = next(parent for parent in target.parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InputError(f"Cannot write {path}: {folder} is not a folder that you may write in.")
+    refuse_overwriting(targets.values(), inputs)
 
 
 def refuse_overwriting(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None]) -> None:
@@ -44,6 +69,11 @@ def refuse_overwriting(outputs: Iterable[StrPath | None], inputs: Iterable[StrPa
     for path in inputs:
         if path is not None and Path(path).is_file() and (output := existing.get(_identity(path))):
             raise InputError(f"The output {output} would overwrite the input {path}. Choose another output name.")
+
+
+def _check_is_file(target: Path, name: StrPath) -> None:
+    if target.exists() and not target.is_file():
+        raise InputError(f"Cannot write {name}: it exists and is not an ordinary file. Give a file name.")
 
 
 def _identity(path: StrPath) -> tuple[int, int]:

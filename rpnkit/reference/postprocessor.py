@@ -1,12 +1,14 @@
 """maskrcnn-benchmark's `RPNPostProcessor`, on the reference's stages."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rpnkit.errors import InputError
+from rpnkit.reference import tuned
 from rpnkit.reference.box_coder import DIALECT, BoxCoder, coding_of
 from rpnkit.reference.boxes import clip_limits, decode
 from rpnkit.reference.boxlist import BoxList, cat_boxlist
@@ -60,23 +62,22 @@ class RPNPostProcessor(nn.Module):
                 f"There are {len(objectness)} levels of objectness and {len(box_regression)} of box_regression, but "
                 f"anchors, a list for each image of a BoxList for each level, has {[len(a) for a in anchors]}."
             )
-        levels = list(zip(zip(*anchors, strict=True), objectness, box_regression, strict=True))
         steps = ("forward_for_single_feature_map", "select_over_all_levels")
         if all(getattr(getattr(self, name), "__func__", None) is getattr(RPNPostProcessor, name) for name in steps):
-            per_image = zip(*(self._candidates(*level) for level in levels), strict=True)
-            merged = self._suppress_and_merge(list(per_image))
+            merged = self._propose(anchors, objectness, box_regression)
             proposals = [_boxlist(found, like[0]) for found, like in zip(merged, anchors, strict=True)]
         else:  # a subclass has replaced a step, so take them one by one
+            levels = zip(zip(*anchors, strict=True), objectness, box_regression, strict=True)
             per_level = [self.forward_for_single_feature_map(*level) for level in levels]
             proposals = [cat_boxlist(parts) for parts in zip(*per_level, strict=True)]
-            proposals = self.select_over_all_levels(proposals) if len(levels) > 1 else proposals
+            proposals = self.select_over_all_levels(proposals) if len(objectness) > 1 else proposals
         return self.add_gt_proposals(proposals, targets) if self.training and targets is not None else proposals
 
     def forward_for_single_feature_map(
         self, anchors: Sequence[BoxList], objectness: Tensor, box_regression: Tensor
     ) -> list[BoxList]:
         """Each image's proposals on one level, after NMS and its cap, best first."""
-        kept = self._suppress_and_merge([[found] for found in self._candidates(anchors, objectness, box_regression)])
+        kept = self._propose([[image] for image in anchors], [objectness], [box_regression])
         return [_boxlist(found, like) for found, like in zip(kept, anchors, strict=True)]
 
     def select_over_all_levels(self, boxlists: Sequence[BoxList]) -> list[BoxList]:
@@ -100,22 +101,19 @@ class RPNPostProcessor(nn.Module):
         settings = (self.pre_nms_top_n, self.post_nms_top_n, self.nms_thresh, self.min_size)
         return level_spec(DIALECT, *settings, merge_cap=merge_cap, coding=_coding(self.box_coder))
 
-    def _candidates(self, anchors: Sequence[BoxList], objectness: Tensor, deltas: Tensor) -> list[Candidates]:
-        _check_shapes(anchors, objectness, deltas)
-        spec = self._spec()
-        sizes = torch.tensor([(image.size[1], image.size[0]) for image in anchors], device=objectness.device)
-        limits = clip_limits(sizes, spec.coding)
-        return [
-            select_candidates(spec, objectness[n], deltas[n], image.bbox.to(objectness.device).__getitem__, limits[n])
-            for n, image in enumerate(anchors)
-        ]
-
-    def _suppress_and_merge(self, per_image: Sequence[Sequence[Candidates]]) -> list[Candidates]:
-        several = len(per_image[0]) > 1
+    def _propose(
+        self, anchors: Sequence[Sequence[BoxList]], objectness: Sequence[Tensor], deltas: Sequence[Tensor]
+    ) -> list[Candidates]:
+        for level in zip(zip(*anchors, strict=True), objectness, deltas, strict=True):
+            _check_shapes(*level)
+        several = len(objectness) > 1
         spec = self._spec(self.fpn_post_nms_top_n if several else None)
+        images = [(image, [t[n] for t in objectness], [t[n] for t in deltas]) for n, image in enumerate(anchors)]
         if not (several and self._per_batch):
-            return [suppress_and_merge(spec, levels) for levels in per_image]
-        survivors = [[suppress_and_merge(spec, [level]) for level in levels] for levels in per_image]
+            return [_propose_for_image(spec, *image) for image in images]
+        survivors = [
+            [_propose_for_image(spec, [a], [o], [d]) for a, o, d in zip(*image, strict=True)] for image in images
+        ]
         boxes, logits = ([torch.cat([level[i] for level in levels]) for levels in survivors] for i in (0, 1))
         return [(boxes[n][rows], logits[n][rows]) for n, rows in enumerate(self._select(logits))]
 
@@ -139,6 +137,18 @@ def make_rpn_postprocessor(config: Any, rpn_box_coder: Any, is_train: bool) -> R
     pre, post, merged = (getattr(rpn, f"{count}_NMS_TOP_N_{phase}") for count in ("PRE", "POST", "FPN_POST"))
     per_batch = getattr(rpn, "FPN_POST_NMS_PER_BATCH", True)  # older versions lack the key, and merge per batch
     return RPNPostProcessor(pre, post, rpn.NMS_THRESH, rpn.MIN_SIZE, rpn_box_coder, merged, per_batch)
+
+
+def _propose_for_image(
+    spec: ProposalSpec, anchors: Sequence[BoxList], objectness: Sequence[Tensor], deltas: Sequence[Tensor]
+) -> Candidates:
+    device = objectness[0].device
+    limits = clip_limits(torch.tensor([anchors[0].size[1], anchors[0].size[0]], device=device), spec.coding)
+    anchors_at = [partial(torch.index_select, level.bbox.to(device), 0) for level in anchors]
+    if device.type == "cpu" and not any(t.requires_grad and torch.is_grad_enabled() for t in (*objectness, *deltas)):
+        return tuned.propose_for_image(spec, objectness, deltas, anchors_at, limits)
+    levels = zip(objectness, deltas, anchors_at, strict=True)
+    return suppress_and_merge(spec, [select_candidates(spec, *level, limits) for level in levels])
 
 
 def _coding(coder: Any) -> BoxCoding:

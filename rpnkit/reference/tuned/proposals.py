@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rpnkit.reference.boxes import clip_limits, decode_and_test, with_iou_offset
-from rpnkit.reference.proposals import anchor_steps, grid_anchors, is_eligible
+from rpnkit.reference.proposals import Candidates, anchor_steps, grid_anchors, is_eligible
 from rpnkit.reference.rows import pad_rows
 from rpnkit.reference.suppression import suppress
+from rpnkit.reference.tuned.suppression import survivors
 from rpnkit.spec import ProposalSpec, check_head_shapes
 
 
@@ -22,37 +23,36 @@ def propose(
     padded_size: tuple[int, int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `reference.propose`, for CPU tensors that need no gradient and a dialect that takes its top-k first."""
-    assert spec.rules.top_k == "first"
     check_head_shapes(spec, [t.shape for t in objectness], [t.shape for t in deltas], image_sizes.shape)
     grids = [(t.shape[2], t.shape[3]) for t in objectness]
     anchors = [
         grid_anchors(spec, level, grids[level][1], steps, image_sizes.device)
         for level, steps in enumerate(anchor_steps(spec, grids, padded_size))
     ]
-    boxes, scores = zip(
-        *(
-            _propose(spec, [t[n] for t in objectness], [t[n] for t in deltas], anchors, limits)
-            for n, limits in enumerate(clip_limits(image_sizes, spec.coding))
-        ),
-        strict=True,
-    )
-    padded, counts = pad_rows(boxes, spec.output_size)
-    return padded, pad_rows(scores, spec.output_size)[0], counts
+    per_image = [
+        propose_for_image(spec, [t[n] for t in objectness], [t[n] for t in deltas], anchors, limits)
+        for n, limits in enumerate(clip_limits(image_sizes, spec.coding))
+    ]
+    boxes, counts = pad_rows([boxes for boxes, _ in per_image], spec.output_size)
+    scores, _ = pad_rows([logits.sigmoid() for _, logits in per_image], spec.output_size)
+    return boxes, scores, counts
 
 
-def _propose(
+def propose_for_image(
     spec: ProposalSpec,
-    objectness: list[Tensor],
-    deltas: list[Tensor],
-    anchors_at: list[Callable[[Tensor], Tensor]],
+    objectness: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    anchors_at: Sequence[Callable[[Tensor], Tensor]],
     limits: Tensor,
-) -> tuple[Tensor, Tensor]:
+) -> Candidates:
+    """As `reference.proposals.select_candidates` on each level, and then `suppress_and_merge`."""
+    assert spec.rules.top_k == "first"
     parts = []
     for level, (scores, moves) in enumerate(zip(objectness, deltas, strict=True)):
         per_cell = scores.shape[0]
-        chosen, best = _best(scores.float().flatten(1).numpy(), spec.top_k, spec.min_logit)
+        chosen, best = _best(scores.detach().float().flatten(1).numpy(), spec.top_k, spec.min_logit)
         cell, kind = np.divmod(chosen, per_cell)
-        chosen_deltas = moves.float().numpy().reshape(per_cell, 4, -1)[kind, :, cell]
+        chosen_deltas = moves.detach().float().numpy().reshape(per_cell, 4, -1)[kind, :, cell]
         anchors = anchors_at[level](torch.from_numpy(chosen)).numpy()
         parts.append((best, np.full(len(best), level), anchors.T, chosen_deltas.T))
     joined = [np.concatenate(part, -1) for part in zip(*parts, strict=True)]
@@ -63,8 +63,8 @@ def _propose(
     passed = (passes & is_eligible(spec, logits)).nonzero()[:, 0]
     boxes = boxes.T.index_select(0, passed)
     compared = with_iou_offset(boxes, spec.rules.iou_offset)
-    kept = suppress(compared, levels[passed], spec.iou_threshold, spec.level_cap, spec.output_size)
-    return boxes[kept], logits[passed[kept]].sigmoid()
+    kept = suppress(compared, levels[passed], spec.iou_threshold, spec.level_cap, spec.output_size, survivors)
+    return boxes[kept], logits[passed[kept]]
 
 
 def _best(logits: NDArray[np.float32], k: int | None, least: float) -> tuple[NDArray[np.intp], NDArray[np.float32]]:

@@ -1,4 +1,7 @@
-"""NMS that compares only near boxes. An IoU above t needs an overlap above t along each axis alone."""
+"""NMS that compares only near boxes.
+
+An IoU above t needs an IoU above t along each axis alone, which puts the centres within (1 / t - 1) / 2 of either side.
+"""
 
 import numpy as np
 import torch
@@ -7,63 +10,67 @@ from torch import Tensor
 
 from rpnkit.reference import suppression
 
-# Past these, comparing every pair is the faster way. Real proposals have about 20 and need under 15.
-_MOST_NEIGHBOURS = 128  # a box, on average
-_MOST_ROUNDS = 64
+# A crowded group goes to the ordinary operator, which is quick when it keeps few boxes. Tuned on real proposals.
+_CROWDED_SHARE = 1 / 4  # of the group, that a box has as neighbours along x
+_MOST_NEIGHBOURS = 256  # a box, which bounds the memory
+_FEW_PAIRS = 4096  # cost less than a call of the operator
 _MARGIN = 1e-3  # on the threshold, far above what rounding does to an IoU
 
-Pairs = tuple[NDArray[np.intp], NDArray[np.intp]]
+Indices = NDArray[np.intp]
 
 
 def survivors(boxes: Tensor, groups: Tensor, contenders: Tensor, threshold: float | None, group_cap: int) -> Tensor:
     """As `reference.suppression.survivors`, for finite CPU boxes that are not inverted."""
+    if threshold is None or threshold <= 2 * _MARGIN:
+        return suppression.survivors(boxes, groups, contenders, threshold, group_cap)
     places = contenders.numpy()
-    members = groups.numpy()[places]
-    if threshold is not None and threshold > _MARGIN:
-        pairs = _overlapping(boxes.numpy()[places], members, threshold)
-        alive = None if pairs is None else _resolve(pairs, len(places))
-        if alive is not None:
-            return torch.from_numpy(places[_within_cap(alive, members, group_cap)])
-    return suppression.survivors(boxes, groups, contenders, threshold, group_cap)
+    corners, members = boxes.numpy().take(places, 0), groups.numpy()[places]
+    spread = (1 / (threshold - _MARGIN) - 1) / 2
+    # 1. In the order of group and then x, a box's neighbours are the few that follow it.
+    centres = members * (4 * (1 + spread) * float(np.abs(corners).max()) + 1) + corners[:, 0] / 2 + corners[:, 2] / 2
+    order = np.argsort(centres)
+    centres, corners = centres[order], np.ascontiguousarray(corners.take(order, 0).T)
+    reach = np.searchsorted(centres, centres + spread * (corners[2] - corners[0]), "right")
+    reach -= np.arange(1, len(order) + 1)
+    sizes, pairs = np.bincount(members), np.bincount(members[order], reach)
+    crowded = (pairs > sizes * np.minimum(sizes * _CROWDED_SHARE, _MOST_NEIGHBOURS) + _FEW_PAIRS)[members]
+    reach[crowded[order]] = 0
+    # 2. Compare only those.
+    a, b = (order[side] for side in _overlapping(corners, reach, spread, threshold))
+    alive = _resolve(np.minimum(a, b), np.maximum(a, b), ~crowded)
+    for group in np.flatnonzero(sizes > group_cap):
+        alive[np.flatnonzero(alive & (members == group))[group_cap:]] = False
+    if not crowded.any():
+        return torch.from_numpy(places[alive])
+    others = suppression.survivors(boxes, groups, torch.from_numpy(places[crowded]), threshold, group_cap)
+    return torch.from_numpy(np.sort(np.concatenate([places[alive], others.numpy()])))
 
 
-def _overlapping(boxes: NDArray[np.float32], groups: NDArray[np.int64], threshold: float) -> Pairs | None:
-    """Every (earlier, later) pair of one group with an IoU above `threshold`, or None if too many are near."""
-    # 1. Sort by group, then left side. A box's neighbours start within the first (1 - t) of its width.
-    left = boxes[:, 0] + groups * (4 * float(np.abs(boxes).max()) + 1)  # float64
-    order = np.argsort(left)
-    left, (x1, y1, x2, y2) = left[order], np.ascontiguousarray(boxes[order].T)
-    width, height, least = x2 - x1, y2 - y1, threshold - _MARGIN
-    following = np.arange(1, len(left) + 1)
-    reach = np.searchsorted(left, left + (1 - least) * width, "right") - following
-    if reach.sum() > _MOST_NEIGHBOURS * len(left):
-        return None
-    a = np.repeat(following - 1, reach)
-    b = np.arange(len(a)) + np.repeat(following + reach - reach.cumsum(), reach)
-    # 2. The same bound along y, where either box may be the upper one.
-    near = np.flatnonzero(np.abs(y1.take(b) - np.repeat(y1, reach)) <= np.repeat(height * (1 / least - 1), reach))
-    a, b = a[near], b[near]
-    # 3. The IoU itself, in float32 and in the order of torchvision's kernel.
-    shared = (np.minimum(x2[a], x2[b]) - x1[b]).clip(0) * (np.minimum(y2[a], y2[b]) - np.maximum(y1[a], y1[b])).clip(0)
-    area = width * height
+def _overlapping(
+    corners: NDArray[np.float32], reach: Indices, spread: float, threshold: float
+) -> tuple[Indices, Indices]:
+    """Among each of `corners` [4, n] and the `reach` boxes after it, the pairs with an IoU above `threshold`."""
+    x1, y1, x2, y2 = corners
+    a = np.repeat(np.arange(len(reach)), reach)
+    b = np.arange(len(a)) + np.repeat(np.arange(1, len(reach) + 1) + reach - reach.cumsum(), reach)
+    centres, height = (y1 + y2) / 2, y2 - y1
+    within = spread * height + 1e-6 * np.abs(centres)  # a centre is rounded
+    near = np.flatnonzero(np.abs(centres.take(b) - np.repeat(centres, reach)) <= np.repeat(within, reach))
+    a, b = a.take(near), b.take(near)
+    # In float32, and in the order of torchvision's operator.
+    across, down = (np.minimum(hi[a], hi[b]) - np.maximum(lo[a], lo[b]) for lo, hi in ((x1, x2), (y1, y2)))
+    shared, area = np.maximum(across, 0) * np.maximum(down, 0), (x2 - x1) * height
     with np.errstate(invalid="ignore"):  # two empty boxes give NaN, which is above no threshold
         above = np.flatnonzero(shared / (area[a] + area[b] - shared) > threshold)
-    a, b = order[a[above]], order[b[above]]
-    return np.minimum(a, b), np.maximum(a, b)
+    return a[above], b[above]
 
 
-def _resolve(pairs: Pairs, count: int) -> NDArray[np.bool_] | None:
-    """Repeat "alive unless an earlier box that is alive overlaps". Its fixed point is greedy NMS."""
-    (earlier, later), alive = pairs, np.ones(count, np.bool_)
-    for _ in range(_MOST_ROUNDS):
-        before, alive = alive, np.ones(count, np.bool_)
-        alive[later[before[earlier]]] = False
-        if np.array_equal(alive, before):
-            return alive
-    return None
-
-
-def _within_cap(alive: NDArray[np.bool_], groups: NDArray[np.int64], cap: int) -> NDArray[np.bool_]:
-    for group in np.flatnonzero(np.bincount(groups[alive]) > cap):
-        alive[np.flatnonzero(alive & (groups == group))[cap:]] = False
+def _resolve(earlier: Indices, later: Indices, alive: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Greedy NMS on the overlapping pairs: a box that no living box threatens suppresses all that it overlaps."""
+    while len(earlier):
+        safe = alive.copy()
+        safe[later] = False
+        alive[later.compress(safe[earlier])] = False
+        undecided = np.flatnonzero(alive[earlier] & alive[later])
+        earlier, later = earlier[undecided], later[undecided]
     return alive

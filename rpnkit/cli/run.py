@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from rpnkit.cli.console import note, track
 from rpnkit.cli.options import Device, ModelArgument
-from rpnkit.files import refuse_overwriting
+from rpnkit.files import check_outputs
 
 _LOCAL = "local"
 
@@ -62,7 +62,7 @@ def _run_here(
     photos = find_photos(paths)
     drawings = [drawing_path(draw, photo.name) for photo in photos] if draw is not None else []
     files = (photo.path for photo in photos if isinstance(photo.path, Path))
-    refuse_overwriting([output, *drawings], [path, sidecar_path(path), *files])
+    check_outputs([output, *drawings], [path, sidecar_path(path), *files])
     failures = 0
 
     def rows() -> Iterator[list[Row]]:

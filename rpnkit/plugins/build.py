@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rpnkit.errors import InputError, RequirementError
-from rpnkit.files import StrPath, atomic_output, refuse_overwriting, write_file
+from rpnkit.files import StrPath, check_outputs, write_file, write_files
 from rpnkit.plugins.profiles import Profile, make_profile
+from rpnkit.plugins.timing_cache import default_path
 from rpnkit.plugins.toolkit import Toolkit, find_toolkit
 from rpnkit.runtime.onnx_file import read_onnx, spec_from_metadata
 from rpnkit.runtime.preprocessing import Size
@@ -23,6 +23,7 @@ from rpnkit.spec import ModelSpec
 from rpnkit.spec.record import Record
 
 JOB, GRAPH, ENGINE = "job.json", "lowered.onnx", "engine.plan"  # in the folder that the builder's process runs in
+UNPARSED = 3  # that process's exit status when TensorRT does not take the graph
 
 
 class Job(Record):
@@ -32,7 +33,7 @@ class Job(Record):
     profile: Profile
     has_plugins: bool
     tf32: bool
-    timing_cache: Path
+    timing_cache: Path | None
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def build_engine(
         lowering: by default, the first of fused, merge and plain that this machine and the spec allow.
         shapes, image_size, max_batch: the profile, as `rpnkit build` takes it.
         save_onnx: where to write the lowered graph. That needs no TensorRT, and `plan_path` may then be None.
-        timing_cache: by default, a file for this TensorRT and GPU in the user's cache folder.
+        timing_cache: by default, a file for this TensorRT and GPU in the user's cache folder. TensorRT-RTX uses none.
     """
     import onnx_ir
 
@@ -100,9 +101,11 @@ def build_engine(
         profile=profile,
         has_plugins=lowering != "plain",
         tf32=spec.kind != "postprocessor",  # for the convolutions, as in PyTorch; a post-processor stays exact
-        timing_cache=Path(timing_cache or _default_timing_cache(toolkit)).absolute(),
+        timing_cache=Path(timing_cache or default_path(toolkit)).absolute() if toolkit.times_kernels else None,
     )
     engine, warnings = _build_apart(job, graph, f"the {lowering} engine of {onnx_path}")
+    if timing_cache and not toolkit.times_kernels:
+        warnings += (f"{toolkit} times no kernels, so it neither read nor wrote {timing_cache}.",)
     _save(plan_path, engine, spec, lowering, job)
     return BuildResult(lowering, time.perf_counter() - start, profile, toolkit, warnings)
 
@@ -112,12 +115,9 @@ def _check_paths(onnx: StrPath, plan: StrPath | None, save_onnx: StrPath | None,
         raise InputError("There is nothing to write. Give -o MODEL.plan, --save-onnx FILE, or both.")
     if is_engine(onnx):
         raise InputError(f"{onnx} is an engine already. Give the ONNX file that `rpnkit export` wrote.")
-    outputs = [path for path in (plan, plan and sidecar_path(plan), save_onnx, cache) if path]
-    refuse_overwriting(outputs, [onnx])
+    check_outputs([plan, plan and sidecar_path(plan), save_onnx, cache], [onnx])
     if plan is not None and not is_engine(plan):
         raise InputError(f"The engine's name {plan} must end in one of {', '.join(ENGINE_SUFFIXES)}.")
-    if len({Path(path).resolve() for path in outputs}) < len(outputs):
-        raise InputError(f"Two of the outputs {', '.join(map(str, outputs))} are one file. Give each its own name.")
 
 
 def _choose(toolkit: Toolkit, spec: ModelSpec, wanted: str | None) -> str:
@@ -128,11 +128,6 @@ def _choose(toolkit: Toolkit, spec: ModelSpec, wanted: str | None) -> str:
         if not (reason := toolkit.refusal(lowering) or refusal(spec, lowering)):
             return lowering
     raise RequirementError(reason)
-
-
-def _default_timing_cache(toolkit: Toolkit) -> Path:
-    name = re.sub(r"[^\w.]+", "-", f"{toolkit} {toolkit.gpu.name if toolkit.gpu else 'any'}")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rpnkit", f"{name}.timing")
 
 
 def _build_apart(job: Job, graph: bytes, subject: str) -> tuple[bytes, tuple[str, ...]]:
@@ -167,18 +162,21 @@ def _build_apart(job: Job, graph: bytes, subject: str) -> tuple[bytes, tuple[str
 
 def _failure(job: Job, subject: str, status: int, log: list[str]) -> RequirementError:
     ending = "could not build"
+    remedy = "Try --lowering plain." if job.has_plugins else "Try a lower --max-batch, or one --image-size."
     if status < 0:
         cause = "perhaps out of memory" if -status == signal.SIGKILL else signal.strsignal(-status)
         ending = f"crashed (signal {-status}, {cause}) while building"
-    errors = [line for line in log if line.startswith("[E] ")][:3] or log[-1:]
-    remedy = "--lowering plain" if job.has_plugins else "a lower --max-batch, or one --image-size"
+    elif status == UNPARSED and not job.has_plugins:
+        remedy = "Replace this layer in the network and export it again, or try a newer TensorRT."
+    errors = [line for line in log if line.startswith("[E] ")]
+    # The parser leads up to its cause, and the builder starts with it.
+    shown = (errors[-1:] if status == UNPARSED else errors[:3]) or log[-1:]
     return RequirementError(
-        f"{job.toolkit} {ending} {subject}. Try {remedy}." + "".join(f"\n  {line[:600]}" for line in errors)
+        f"{job.toolkit} {ending} {subject}. {remedy}" + "".join(f"\n  {line[:600]}" for line in shown)
     )
 
 
 def _save(plan: StrPath, engine: bytes, spec: ModelSpec, lowering: str, job: Job) -> None:
-    """Write both files whole before either takes its place."""
     sidecar = Sidecar(
         model=spec,
         lowering=lowering,
@@ -189,6 +187,4 @@ def _save(plan: StrPath, engine: bytes, spec: ModelSpec, lowering: str, job: Job
         gpu=job.toolkit.gpu.name if job.toolkit.gpu else None,
         profile=job.profile,
     )
-    with atomic_output(sidecar_path(plan)) as metadata, atomic_output(plan) as scratch:
-        metadata.write_text(sidecar.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        scratch.write_bytes(engine)
+    write_files({sidecar_path(plan): sidecar.model_dump_json(indent=1) + "\n", plan: engine})

@@ -27,6 +27,11 @@ class Toolkit:
         known = [ptx for cuda, ptx in _PTX_VERSIONS.items() if self.gpu and cuda <= self.gpu.cuda_version]
         return max(known, default=None)
 
+    @property
+    def times_kernels(self) -> bool:
+        """Whether a timing cache is of any use. TensorRT-RTX chooses its kernels when the engine is loaded."""
+        return self.package == "tensorrt"
+
     def refusal(self, lowering: str) -> str | None:
         """Why this machine cannot build `lowering`, or None if it can."""
         release = tuple(int(part) for part in self.version.split(".")[:2])

@@ -25,7 +25,7 @@ def checked_feeds(runner: Runner, arrays: Mapping[str, Any]) -> Feeds:
             raise InputError(f"{name} is on a GPU, but the model is on the CPU. Load it with device='cuda'.")
         else:
             feeds[name] = dlpack.borrow(name, array, dtype, runner.gpu, runner.stream)
-    _check_shapes(runner.spec, feeds)
+    check_shapes(runner.spec, feeds)
     return feeds
 
 
@@ -62,7 +62,8 @@ def _on_host(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(array, dtype)
 
 
-def _check_shapes(spec: ModelSpec, feeds: Feeds) -> None:
+def check_shapes(spec: ModelSpec, feeds: Feeds) -> None:
+    """Raise unless `feeds`, in the order of `spec.input_names`, have shapes that the model takes."""
     *shapes, sizes_shape = (array.shape for array in feeds.values())
     if spec.kind == "postprocessor":
         levels = spec.proposals.levels

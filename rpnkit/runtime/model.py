@@ -80,7 +80,7 @@ def load(path: StrPath, device: str | None = None, threads: int | None = None) -
 
     Args:
         device: "cpu", "cuda" or "cuda:N". None is the CPU for an ONNX file, and the first GPU for an engine.
-        threads: how many ONNX Runtime uses for one call on the CPU. None is one for each core.
+        threads: how many ONNX Runtime uses for one call on the CPU. None is one for each core that it may use.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}, but must be at least 1.")

@@ -1,5 +1,6 @@
 """The ONNX file in ONNX Runtime, on the CPU or a CUDA GPU."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from rpnkit.errors import InputError, RequirementError, require
 from rpnkit.files import StrPath
 from rpnkit.runtime import onnx_file
+from rpnkit.runtime.cores import cores
 from rpnkit.runtime.dlpack import DeviceArray
 from rpnkit.runtime.runner import Feeds, Outputs, Timings, timed
 
@@ -67,21 +69,29 @@ class OnnxRunner:
         self._session = None
 
 
-def _open_session(path: StrPath, gpu: int | None, threads: int | None) -> Any:
+def check_available(gpu: int | None) -> Any:
+    """The `onnxruntime` module, or an error with the install line if it has no support for that device."""
     require("onnxruntime", "cpu" if gpu is None else "gpu", "Running an ONNX file")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it would report each model that it loads to its maker
     import onnxruntime
 
+    if gpu is not None and _CUDA not in onnxruntime.get_available_providers():
+        raise RequirementError(
+            f"cuda:{gpu} was asked for, but this ONNX Runtime has no CUDA support. "
+            "In rpnkit's folder, run: pip uninstall onnxruntime && pip install '.[gpu]'"
+        )
+    return onnxruntime
+
+
+def _open_session(path: StrPath, gpu: int | None, threads: int | None) -> Any:
+    onnxruntime = check_available(gpu)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or 0
+    # Its own default, 0, is the machine's physical cores, even where this process is allowed fewer.
+    options.intra_op_num_threads = threads or (0 if cores() == os.cpu_count() else cores())
     options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has seen, without bound
     options.log_severity_level = 4  # a failure comes as an exception too
     providers: list[Any] = [_CPU]
     if gpu is not None:
-        if _CUDA not in onnxruntime.get_available_providers():
-            raise RequirementError(
-                f"cuda:{gpu} was asked for, but this ONNX Runtime has no CUDA support. "
-                "In rpnkit's folder, run: pip uninstall onnxruntime && pip install '.[gpu]'"
-            )
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
         options.log_severity_level = 2  # why CUDA did not start is only logged
         # The default search times every convolution again at each new photo size.
@@ -99,4 +109,5 @@ def _open_session(path: StrPath, gpu: int | None, threads: int | None) -> Any:
         raise InputError(f"ONNX Runtime cannot load {path}: {error}") from error
     if gpu is not None and _CUDA not in session.get_providers():
         raise RequirementError(no_gpu)
+    session.disable_fallback()  # older releases ignore the keyword, and would move to the CPU after a failed run
     return session

@@ -1,6 +1,5 @@
 """From photo files to COCO rows, on every core and in bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +8,7 @@ from itertools import islice
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
+from rpnkit.runtime.cores import cores
 from rpnkit.runtime.drawing import draw_detections, drawing_path, save_drawing
 from rpnkit.runtime.model import Model, load
 from rpnkit.runtime.photos import Photo, read_photo
@@ -30,7 +30,7 @@ def load_for_photos(path: StrPath, device: str | None, count: int) -> Model:
 
     Whole photos side by side scale better than threads inside one, so ONNX Runtime gets only the cores left over.
     """
-    return load(path, device, threads=_cores() - min(_cores(), _MOST_WORKERS, max(count, 1)) + 1)
+    return load(path, device, threads=cores() - min(cores(), _MOST_WORKERS, max(count, 1)) + 1)
 
 
 def detect_photos(
@@ -47,7 +47,7 @@ def detect_photos(
     """
     recipe_of(model.spec)
     batch_size = model.batch_size(batch_size)
-    workers = workers or min(_cores() + (model.device != "cpu"), _MOST_WORKERS)
+    workers = workers or min(cores() + (model.device != "cpu"), _MOST_WORKERS)
     share = 1 if batch_size == 1 else 2 * batch_size  # with room to fill batches from photos of mixed shapes
     remaining = iter(photos)
     pending: deque[Future[list[PhotoResult]]] = deque()
@@ -77,7 +77,3 @@ def _process(model: Model, photos: list[Photo], batch_size: int, draw: StrPath |
         for photo, picture, detections in zip(photos, pixels, found, strict=True):
             save_drawing(drawing_path(draw, photo.name), draw_detections(model.spec, picture, detections))
     return results
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

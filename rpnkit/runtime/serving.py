@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rpnkit.errors import InputError, require
-from rpnkit.files import StrPath, atomic_output, refuse_overwriting
+from rpnkit.files import StrPath, check_outputs, write_files
 from rpnkit.runtime import onnx_file
 from rpnkit.runtime.serving_tensors import ANY, Shapes, Tensor, expected_tensors, full_size, onnx_tensors, usual_shapes
 from rpnkit.runtime.sidecar import is_engine, read_engine, sidecar_path
@@ -64,10 +63,8 @@ def write_repository(
     files["config.pbtxt"] = text_format.MessageToString(
         _config(name, served), use_short_repeated_primitives=True
     ).encode()
-    refuse_overwriting((folder / file for file in files), [model, sidecar_path(model)])
-    with ExitStack() as renames:  # every file is written before any is replaced, and the config is replaced last
-        for file, content in reversed(files.items()):
-            renames.enter_context(atomic_output(folder / file)).write_bytes(content)
+    check_outputs((folder / file for file in files), [model, sidecar_path(model)])
+    write_files({folder / file: content for file, content in reversed(files.items())})  # the config lands last
     return Package(folder, served.max_batch, served.notes)
 
 
@@ -93,7 +90,7 @@ def _engine(path: StrPath, max_batch: int | None) -> _Served:
             f"{path} takes batches of {least} to {sidecar.max_batch}, but the server would form them of 1 to "
             f"{max_batch or sidecar.max_batch}. Rebuild it with --max-batch {max_batch or sidecar.max_batch}."
         )
-    tensors = expected_tensors(sidecar.model, sidecar.mask_size)
+    tensors = expected_tensors(sidecar.model)
     for name, shapes in sidecar.profile.items():
         dims = tuple(low if low == high else ANY for low, high in zip(shapes.min[1:], shapes.max[1:], strict=False))
         wanted = tensors[name].dims

@@ -21,7 +21,7 @@ class Tensor:
     dims: tuple[int, ...]
 
 
-def expected_tensors(spec: ModelSpec, mask_size: int | None) -> dict[str, Tensor]:
+def expected_tensors(spec: ModelSpec) -> dict[str, Tensor]:
     """Every input and output of a model with this spec."""
     rows = spec.detections.max_detections if spec.detections else spec.proposals.output_size
     tensors = {
@@ -31,7 +31,7 @@ def expected_tensors(spec: ModelSpec, mask_size: int | None) -> dict[str, Tensor
         "scores": Tensor("float32", (rows,)),
         "labels": Tensor("int32", (rows,)),
         "counts": Tensor("int32", ()),
-        "masks": Tensor("float32", (rows, mask_size or ANY, mask_size or ANY)),
+        "masks": Tensor("float32", (rows, ANY, ANY)),
     }
     head_type = "float16" if spec.precision == "fp16" else "float32"
     tensors |= {name: Tensor(head_type, (channels, ANY, ANY)) for name, channels, _ in _heads(spec)}
@@ -49,7 +49,7 @@ def onnx_tensors(spec: ModelSpec, graph: "onnx.GraphProto", subject: str) -> dic
             f"{subject} takes {names[0]} and gives {names[1]}, but its metadata says {spec.input_names} and "
             f"{spec.output_names}. {remedy}"
         )
-    expected, declared = expected_tensors(spec, None), {}
+    expected, declared = expected_tensors(spec), {}
     for value in [*graph.input, *graph.output]:
         kind, wanted = value.type.tensor_type, expected[value.name]
         dtype = tensor_dtype_to_np_dtype(kind.elem_type).name if kind.elem_type else "untyped"

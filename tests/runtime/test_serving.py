@@ -31,7 +31,7 @@ def described_engine(path, toolkit="tensorrt", least=1):
     images = {"min": [least, 3, 64, 96], "opt": [2, 3, 128, 96], "max": [4, 3, 256, 96]}
     profile = {"images": images, "image_sizes": {key: [shape[0], 2] for key, shape in images.items()}}
     fields = {"model": spec, "lowering": "plain", "size": 4, "sha256": hashlib.sha256(b"plan").hexdigest()}
-    fields |= {"toolkit": toolkit, "tensorrt_version": "10.9.0", "gpu": "L4", "profile": profile, "mask_size": 28}
+    fields |= {"toolkit": toolkit, "tensorrt_version": "10.9.0", "gpu": "L4", "profile": profile}
     path.write_bytes(b"plan")
     sidecar_path(path).write_text(json.dumps(Sidecar.from_dict(fields).to_dict()))
     return path
@@ -59,7 +59,7 @@ def test_an_engine_is_described_by_its_profile(tmp_path):
     assert "TensorRT version that built it, here 10.9.0" in result.out
     assert (config.platform, config.max_batch_size) == ("tensorrt_plan", 4)
     dims = {entry.name: list(entry.dims) for entry in [*config.input, *config.output]}
-    assert (dims["images"], dims["masks"], dims["counts"]) == ([3, -1, 96], [20, 28, 28], [1])
+    assert (dims["images"], dims["masks"], dims["counts"]) == ([3, -1, 96], [20, -1, -1], [1])
     assert [entry.name for entry in config.output if entry.HasField("reshape")] == ["counts"]
     assert config.model_warmup[0].inputs["images"].dims == [3, 128, 96]
     assert (folder / "labels.txt").read_text() == 'background\na "cat"\ntwo lines\n'

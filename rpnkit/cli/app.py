@@ -14,6 +14,7 @@ from rpnkit.cli.console import note
 from rpnkit.cli.eval import evaluate
 from rpnkit.cli.package import package
 from rpnkit.cli.run import RunCommand, run
+from rpnkit.cli.verify import verify
 from rpnkit.errors import RpnkitError
 
 # Plain help and errors: rich's boxes wrap paths, read brackets as markup, and double the start-up time.
@@ -40,6 +41,7 @@ def _root(
 
 # Commands, in the order of the help page.
 app.command()(build)
+app.command()(verify)
 app.command(cls=RunCommand)(run)
 app.command("eval")(evaluate)
 app.command()(package)

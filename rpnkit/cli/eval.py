@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from rpnkit.cli import console, options
-from rpnkit.files import refuse_overwriting, write_file
+from rpnkit.files import check_outputs, write_file
 
 
 def evaluate(
@@ -36,7 +36,7 @@ def evaluate(
     from rpnkit.runtime.sidecar import sidecar_path
 
     inputs = [model, sidecar_path(model), annotations, *options.source_files(reference, weights, class_names)]
-    refuse_overwriting([json_report], chain(inputs, (path for path in images.rglob("*") if is_photo(path))))
+    check_outputs([json_report], chain(inputs, (path for path in images.rglob("*") if is_photo(path))))
     source = None
     if reference is None:
         given: dict[str, object] = {"--weights": weights, "--set": overrides, "--max-drop": max_drop is not None}

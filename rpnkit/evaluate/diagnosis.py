@@ -6,6 +6,7 @@ stage to the next, so a stage that differs is at fault itself.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,21 @@ from torch import Tensor
 
 from rpnkit.errors import InputError
 from rpnkit.evaluate.exact import compare_proposals
-from rpnkit.evaluate.expectations import expect_proposals, on_device_of
+from rpnkit.evaluate.expectations import expect_proposals, on_device_of, run_source
 from rpnkit.evaluate.findings import ImageParity, StageCheck, Tolerance
-from rpnkit.evaluate.matching import Array, Rows
+from rpnkit.evaluate.matching import Array, Rows, malformation
 from rpnkit.evaluate.replay import CONTRACT
 from rpnkit.evaluate.tolerant import Selection, compare_detections
 from rpnkit.frameworks.source import Source
 from rpnkit.reference import Detector, Stages, multi_level_roi_align, select_detections
-from rpnkit.spec import RoiAlignSpec, head_names
+from rpnkit.runtime import Batch, postprocess
+from rpnkit.spec import DetectionSpec, RoiAlignSpec, head_names
+from rpnkit.spec.limits import MAX_K
 
 _GREY_LEVELS = 0.5  # resizers round their coordinates differently, by a few hundredths of a level
 _POOLING = 1e-3  # RoIAlign is float32 at every precision
 _SELECTION = Tolerance(name="exact", box_px=2e-3, score=1e-5, iou=1e-5)
+_SAME = Tolerance(name="same", box_px=0.05, score=1e-4, mask=1e-3, iou=1e-5)  # two runs of one network
 
 Measurement = tuple[float | None, float, str, str | None]  # the error, its tolerance, their unit, and any other fault
 
@@ -40,6 +44,7 @@ class Diagnosis:
     tolerance: Tolerance
     any_tie_order: bool
     ours: dict[str, Array] = field(default_factory=dict)
+    reads_padded_size: bool = True  # a user's own network may leave it to be taken from the first level
 
     @torch.inference_mode()
     def run(self) -> list[StageCheck]:
@@ -49,12 +54,37 @@ class Diagnosis:
             stages["resize"] = self._resize
         if self.source.detector is not None:
             stages |= {"backbone": self._backbone, "RPN head": self._rpn_head}
+        else:
+            stages["network"] = self._network
         stages["proposals"] = self._proposals
         if spec.box_pooling:
             stages |= {"RoIAlign": self._box_pooling, "box head": self._box_head, "detections": self._detections}
         if spec.mask_pooling:
             stages |= {"mask RoIAlign": self._mask_pooling, "masks": self._masks}
         return [_check(name, measure) for name, measure in stages.items()]
+
+    @torch.inference_mode()
+    def doubt(self, expected: Rows, found: Rows | None) -> str | None:
+        """After a `run` in which all agree: why that does not show the image's differences to be drift, if so.
+
+        The stages link the copy to our reading of the source. Each of those must also give its own side's result.
+        """
+        if found is None or not self._equal(found, self._rows(self.deployed)):
+            return "the file itself gives other boxes than its instrumented copy, which runs that image alone."
+        if self.photo is not None and self.source.detector is not None:
+            inputs = {name: self.ours[name] for name in self.source.spec.input_names}
+            if not self._equal(expected, self._rows(inputs | run_source(self.source, inputs))):
+                return "the source's own code gives other boxes than its networks and settings do. Is it customised?"
+        return None
+
+    def _rows(self, tensors: Mapping[str, Array]) -> Rows:
+        if self.photo is None:
+            return Rows.from_outputs(tensors, 0)
+        batch = Batch({"image_sizes": tensors["image_sizes"]}, (0,), (self.photo.shape[:2],))
+        return Rows.from_detections(postprocess(self.source.spec, batch, tensors)[0])
+
+    def _equal(self, ours: Rows, theirs: Rows) -> bool:
+        return not compare_detections("", Selection.of(self.source.spec), ours, theirs, _SAME).failures
 
     def _resize(self) -> Measurement:
         self.ours |= self.source.inputs(self.photo)  # type: ignore[arg-type]
@@ -79,12 +109,30 @@ class Diagnosis:
         heads = dict(zip(head_names(len(objectness)), [*objectness, *deltas], strict=True))
         return self._relative(heads, self.tolerance.network)
 
+    def _network(self) -> Measurement:
+        """A user's own network is one stage: all that comes before its `Proposals`."""
+        network, given = self.source.exportable, dict[str, Any]()
+        module = next(part for part in network.modules() if hasattr(part, "proposal_spec"))
+
+        def note(_: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+            given.update(signature(module.forward).bind(*arguments, **named).arguments)
+
+        with module.register_forward_pre_hook(note, with_kwargs=True):
+            run_source(self.source, self.deployed)
+        self.reads_padded_size = given.get("images") is not None
+        heads = [*given["objectness"], *given["deltas"]]
+        return self._relative(dict(zip(head_names(len(heads) // 2), heads, strict=True)), self.tolerance.network)
+
     def _proposals(self) -> Measurement:
         spec, prefix = self.source.spec.proposals, "proposal_" if self.source.spec.detections else ""
         inputs = {name: self.deployed[name] for name in (*head_names(spec.levels), "image_sizes")}
-        (expected,), (table,) = expect_proposals(spec, inputs, self.deployed["images"].shape[2:])
+        padded_size = self.deployed["images"].shape[2:] if self.reads_padded_size else None
+        (expected,), (table,) = expect_proposals(spec, inputs, padded_size)
         self.ours |= {f"{prefix}boxes": expected.boxes[None], f"{prefix}scores": expected.scores[None]}
-        found = Rows.from_outputs(self.deployed, 0, prefix)
+        outputs = {name: self.deployed[prefix + name] for name in ("boxes", "scores", "counts")}
+        if fault := malformation(outputs, 0):
+            return None, CONTRACT.box_px, "px", f"Its output {fault}"
+        found = Rows.from_outputs(outputs, 0)
         return _of_boxes(compare_proposals("", spec, table, expected, found, self.any_tie_order), CONTRACT)
 
     def _box_pooling(self) -> Measurement:
@@ -99,11 +147,21 @@ class Diagnosis:
         spec = self.source.spec
         assert spec.detections is not None
         names = ("proposal_boxes", "proposal_counts", "class_logits", "box_deltas", "image_sizes")
-        results = select_detections(spec.detections, *map(self._tensor, names))
-        outputs = {name: t.cpu().numpy() for name, t in zip(spec.output_names, results, strict=False)}
-        self.ours |= outputs
-        expected, found = (Rows.from_outputs({n: side[n] for n in outputs}, 0) for side in (outputs, self.deployed))
-        return _of_boxes(compare_detections("", Selection.of(spec), expected, found, _SELECTION), _SELECTION)
+
+        def select(rules: DetectionSpec) -> dict[str, Array]:
+            results = select_detections(rules, *map(self._tensor, names))
+            return {name: t.cpu().numpy() for name, t in zip(spec.output_names, results, strict=False)}
+
+        self.ours |= (outputs := select(spec.detections))
+        theirs = {name: self.deployed[name] for name in outputs}
+        if fault := malformation(theirs, 0):
+            return None, _SELECTION.box_px, "px", f"Its output {fault}"
+        expected, found = Rows.from_outputs(outputs, 0), Rows.from_outputs(theirs, 0)
+        image = compare_detections("", Selection.of(spec), expected, found, _SELECTION)
+        if image.failures:  # the last bit of a softmax can decide which of two boxes suppresses the other
+            before_nms = Rows.from_outputs(select(spec.detections.replace(nms_thresh=1, max_detections=MAX_K)), 0)
+            image = compare_detections("", Selection.of(spec), expected, found, _SELECTION, before_nms)
+        return _of_boxes(image, _SELECTION)
 
     def _mask_pooling(self) -> Measurement:
         return self._pooling(self.source.spec.mask_pooling, "mask_pooled", "")

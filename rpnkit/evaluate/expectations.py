@@ -83,7 +83,9 @@ def _level(spec: ProposalSpec, objectness: Tensor, deltas: Tensor, anchors_at: A
             places, spares = spec.top_k - int((ranked > cut).sum()), int((ranked >= cut).sum()) - spec.top_k
             boxes, logits = select(spec.top_k + spares)
     rows = np.arange(len(logits))
-    return Candidates(boxes, logits, rows * 0, rows >= regular, np.float32([cut]), np.array([places]), np.array([spares]))
+    return Candidates(
+        boxes, logits, rows * 0, rows >= regular, np.float32([cut]), np.array([places]), np.array([spares])
+    )
 
 
 def _merged(levels: list[Candidates]) -> Candidates:

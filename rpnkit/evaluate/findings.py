@@ -1,4 +1,4 @@
-"""What `verify` finds, as it is stored in the JSON report. docs/reports.md describes each key."""
+"""What `verify` finds, as it is stored in the JSON report. docs/parity.md describes each key."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -8,7 +8,7 @@ from pydantic import Field
 from rpnkit.spec.record import Record
 
 Box = tuple[float, float, float, float]
-Excuse = Literal["tie", "rounding", "threshold", "cap", "follows", "drift"]
+Excuse = Literal["tie", "rounding", "threshold", "cap", "follows", "drift", "allowance"]
 
 EXCUSES: dict[Excuse, str] = {
     "tie": "equal scores",
@@ -16,8 +16,10 @@ EXCUSES: dict[Excuse, str] = {
     "threshold": "a score at the score threshold",
     "cap": "a score at the last place",
     "follows": "following from another excused box",
-    "drift": "within the allowance for drift",
+    "drift": "the networks' drift, since every stage agrees on that image",
+    "allowance": "no cause seen, within the allowance",
 }
+_SHOWN_IMAGES, _SHOWN_DIFFERENCES = 5, 3  # in the terminal
 
 
 def describe(box: Iterable[float], score: float) -> str:
@@ -34,7 +36,8 @@ class Tolerance(Record):
     mask: float = 0.0
     iou: float = 0.0  # how near the NMS threshold an IoU may fall on either side of it
     network: float = 0.0  # of a network's outputs, as a share of the largest
-    allowance: float = 0.0  # the share of boxes that may differ with no cause visible in the outputs
+    allowance: float = 0.0  # the share of boxes that may differ with no cause seen
+    drift: float = 0.0  # the share that may, together with those that the stages show to be drift
 
 
 class Difference(Record):
@@ -66,6 +69,7 @@ class ImageParity(Record):
     score_error: float = 0.0
     mask_error: float = 0.0
     differences: tuple[Difference, ...] = ()
+    unlisted: int = 0  # further differences, which are in the totals only
     stage: str | None = None  # where a post-processor's output first breaks the contract
 
     @property
@@ -73,8 +77,12 @@ class ImageParity(Record):
         return [difference for difference in self.differences if difference.excuse is None]
 
     @property
-    def badness(self) -> tuple[int, int, int]:
-        return len(self.failures), len(self.differences), self.expected
+    def unexplained(self) -> int:
+        return sum(difference.excuse in (None, "allowance") for difference in self.differences)
+
+    @property
+    def badness(self) -> tuple[int, int, int, int]:
+        return len(self.failures), self.unexplained, len(self.differences) + self.unlisted, self.expected
 
 
 class StageCheck(Record):
@@ -113,3 +121,28 @@ class Parity(Record):
     failures: int
     images: tuple[ImageParity, ...]
     pictures: tuple[Picture, ...] = Field(default=(), exclude=True)
+
+    def summary(self) -> str:
+        """For a terminal: the verdict, the stages, and the first differences on the worst images."""
+        lines = [f"{'PASS' if self.passed else 'FAIL'}: {self.verdict}", f"Reference: {self.reference}."]
+        box, score = (max(getattr(image, key) for image in self.images) for key in ("box_error", "score_error"))
+        if self.matched:
+            lines.append(f"Matched boxes are within {box:.2g} px and {score:.2g} in score ({self.tolerance.name}).")
+        if self.first_divergence:
+            lines.append(f"First stage that diverges: {self.first_divergence}.")
+        for stage in self.stages:
+            measured = "" if stage.error is None else f"{stage.error:.2g} {stage.unit}, of {stage.tolerance:g} allowed"
+            lines.append(
+                f"  {stage.name:<15}{stage.status:<10}{'. '.join(filter(None, [measured, stage.detail]))}".rstrip()
+            )
+        lines += [*self.spec_differences, *self.notes]
+        lines += [f"Excused, {count:,}: {EXCUSES[excuse]}." for excuse, count in self.excused.items()]
+        differing = sorted((image for image in self.images if image.differences), key=lambda i: i.badness, reverse=True)
+        for image in differing[:_SHOWN_IMAGES]:
+            count = len(image.differences) + image.unlisted
+            lines.append(f"{image.name}: {image.matched:,} of {image.expected:,} boxes match; {count:,} difference(s)")
+            for difference in image.differences[:_SHOWN_DIFFERENCES]:
+                lines.append(f"  {'excused: ' if difference.excuse else ''}{difference.sentence}")
+        if differing[_SHOWN_IMAGES:]:
+            lines.append(f"{len(differing) - _SHOWN_IMAGES:,} more image(s) have differences; --json lists them.")
+        return "\n".join(lines)

@@ -11,6 +11,7 @@ from rpnkit.evaluate.findings import Difference, ImageParity, Tolerance
 from rpnkit.runtime import Detections
 
 Array = NDArray[Any]
+_ROW_OUTPUTS = ("boxes", "scores", "labels", "masks")
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,10 @@ class Rows:
     masks: Array | None = None
 
     @classmethod
-    def from_outputs(cls, outputs: Mapping[str, Array], image: int, prefix: str = "") -> "Rows":
-        count = int(outputs[f"{prefix}counts"][image])
-        boxes, scores, labels, masks = (
-            outputs[prefix + name][image, :count] if prefix + name in outputs else None
-            for name in ("boxes", "scores", "labels", "masks")
-        )
-        assert boxes is not None and scores is not None
-        return cls(boxes, scores, np.zeros(count, np.int32) if labels is None else labels, masks)
+    def from_outputs(cls, outputs: Mapping[str, Array], image: int) -> "Rows":
+        count = int(outputs["counts"][image])
+        arrays = {name: outputs[name][image, :count] for name in _ROW_OUTPUTS if name in outputs}
+        return cls(**{"labels": np.zeros(count, np.int32)} | arrays)
 
     @classmethod
     def from_detections(cls, detections: Detections) -> "Rows":
@@ -38,6 +35,9 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def arrays(self) -> dict[str, Array]:
+        return {name: array for name, array in vars(self).items() if array is not None}
 
     def difference(self, row: int, kind: Any, reason: str, excuse: Any = None) -> Difference:
         box, score, label = self.boxes[row].tolist(), float(self.scores[row]), int(self.labels[row])
@@ -49,7 +49,7 @@ def malformation(outputs: Mapping[str, Array], image: int) -> str | None:
     count, size = int(outputs["counts"][image]), outputs["boxes"].shape[1]
     if not 0 <= count <= size:
         return f"counts is {count}, but there are {size} rows."
-    for name in ("boxes", "scores", "labels", "masks"):
+    for name in _ROW_OUTPUTS:
         if name in outputs and not np.isfinite(outputs[name][image]).all():
             return f"{name} holds NaN or Inf."
         if name in outputs and outputs[name][image, count:].any():

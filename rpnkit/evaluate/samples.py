@@ -1,21 +1,20 @@
 """The user's data: photos, or a model's input tensors as people save them."""
 
 import hashlib
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from rpnkit.errors import InputError
 from rpnkit.evaluate.matching import Array
+from rpnkit.evaluate.tensor_files import open_tensors
 from rpnkit.files import StrPath
+from rpnkit.runtime.inputs import check_shapes
 from rpnkit.runtime.photos import find_photos, read_photo
 from rpnkit.runtime.preprocessing import recipe_of
-from rpnkit.spec import ModelSpec, ProposalSpec, check_head_shapes
+from rpnkit.spec import ModelSpec, ProposalSpec, limits
 
 _TENSOR_SUFFIXES = (".safetensors", ".npz")
 
@@ -29,6 +28,10 @@ class DataFile:
     def digest(self) -> str:
         return sha256(self.path)
 
+    @property
+    def is_photo(self) -> bool:
+        return self.path.suffix.lower() not in _TENSOR_SUFFIXES
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -41,7 +44,11 @@ class Sample:
 
 
 def sha256(path: StrPath) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    digest = hashlib.sha256()
+    with Path(path).open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def find_data(paths: Iterable[StrPath], spec: ModelSpec) -> list[DataFile]:
@@ -73,13 +80,14 @@ def _takes(spec: ModelSpec) -> str:
 
 
 def read_sample(file: DataFile, spec: ModelSpec) -> Sample:
-    if file.path.suffix.lower() not in _TENSOR_SUFFIXES:
+    """The photo, or the tensors checked and in the model's types."""
+    if file.is_photo:
         recipe_of(spec)
-        return Sample(file.name, file.digest, read_photo(file.path), {})
-    try:
-        inputs = _as_inputs(_read_tensors(file.path, spec), spec)
-    except InputError as error:
-        raise InputError(f"{file.path}: {error}") from error
+        photo = read_photo(file.path)
+        return Sample(file.name, file.digest, photo, {})
+    with open_tensors(file.path, zipped=file.path.suffix.lower() == ".npz") as tensors:
+        names = _wanted(tensors.names, spec)
+        inputs = _as_inputs(dict(zip(names, tensors.read(names), strict=True)), spec)
     return Sample(file.name, file.digest, None, inputs)
 
 
@@ -87,23 +95,7 @@ def input_type(spec: ModelSpec) -> type:
     return np.float16 if (spec.kind, spec.precision) == ("postprocessor", "fp16") else np.float32
 
 
-def _read_tensors(path: Path, spec: ModelSpec) -> dict[str, Array]:
-    """Only the tensors that matter, so that others may be of any size or type."""
-    try:
-        if path.suffix.lower() == ".npz":
-            with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
-                return {name: archive[name] for name in _wanted(archive.files, spec)}
-        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, which autocast gives)
-
-        with safe_open(path, "np") as file:
-            return {name: file.get_tensor(name) for name in _wanted(file.keys(), spec)}
-    except InputError:
-        raise
-    except (SafetensorError, BadZipFile, EOFError, TypeError, ValueError, zlib.error) as error:
-        raise InputError(f"it is truncated, damaged or holds no plain arrays ({error}). Save it again.") from error
-
-
-def _wanted(present: list[str], spec: ModelSpec) -> list[str]:
+def _wanted(present: set[str], spec: ModelSpec) -> list[str]:
     names, levels = spec.input_names, spec.proposals.levels
     if missing := [name for name in names if name not in present]:
         others = sorted(name for name in present if name not in names)
@@ -123,21 +115,27 @@ def _as_inputs(tensors: dict[str, Array], spec: ModelSpec) -> dict[str, Array]:
         with np.errstate(over="ignore"):
             inputs[name] = np.ascontiguousarray(values[None] if values.ndim == 3 else values, input_type(spec))
     inputs["image_sizes"] = _whole_numbers("image_sizes", np.atleast_2d(tensors["image_sizes"]))
+    check_shapes(spec, inputs)
     if spec.kind == "postprocessor":
         _check_heads(spec.proposals, inputs, tensors.get("padded_size"))
     return inputs
 
 
 def _whole_numbers(name: str, values: Array) -> Array:
-    if values.dtype.kind not in "iuf" or not ((values >= 1) & (values < 2**31) & (values == values.round())).all():
-        raise InputError(f"{name} holds {values.ravel()[:8].tolist()}, but must hold whole heights and widths.")
+    if (
+        values.dtype.kind not in "iuf"
+        or not ((values >= 1) & (values <= limits.MAX_SIDE) & (values == values.round())).all()
+    ):
+        raise InputError(
+            f"{name} holds {values.ravel()[:8].tolist()}, but must hold whole heights and widths, "
+            f"from 1 to {limits.MAX_SIDE:,}."
+        )
     return np.ascontiguousarray(values, np.int32)
 
 
 def _check_heads(spec: ProposalSpec, inputs: Mapping[str, Array], padded_size: Array | None) -> None:
     *heads, sizes = inputs.values()
-    objectness, deltas = heads[: spec.levels], heads[spec.levels :]
-    check_head_shapes(spec, [t.shape for t in objectness], [t.shape for t in deltas], sizes.shape)
+    objectness = heads[: spec.levels]
     lowest, highest = np.min([t.min() for t in objectness]), np.max([t.max() for t in objectness])
     if 0 <= lowest < highest <= 1:
         raise InputError(

@@ -1,60 +1,94 @@
 """From the differences on each image, and the stages' own checks, to pass or fail."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from rpnkit.evaluate.findings import Excuse, ImageParity, StageCheck, Tolerance
+from rpnkit.evaluate.findings import EXCUSES, Excuse, ImageParity, StageCheck, Tolerance
 from rpnkit.evaluate.replay import CONTRACT
 from rpnkit.spec import ModelSpec
 
 _COMPUTING_KEYS = {"preprocess", "proposals", "box_pooling", "detections", "mask_pooling"}
-_ONE_SWAP = 2  # one proposal that flips can take one detection away and add another
+_ONE_FLIP = 4  # the detections that one flipped proposal can change, which small sets need room for
+# Past these, an image lists only its first few differences, so that memory stays flat. The totals count them all.
+_LISTED_IN_ALL, _LISTED_PER_IMAGE, _LISTED_AT_LEAST = 20_000, 500, 3
+_UNSEEN: tuple[Excuse, ...] = ("allowance", "drift")
 
 
-def judge(
-    images: list[ImageParity],
-    tolerance: Tolerance,
-    stages: Sequence[StageCheck],
-    diagnosed: Sequence[ImageParity],
-    changed_settings: Sequence[str],
-) -> tuple[list[ImageParity], bool, str]:
-    """The images with their final excuses, whether they pass, and one sentence that says so."""
-    expected, matched = sum(image.expected for image in images), sum(image.matched for image in images)
-    if tolerance != CONTRACT:
-        failures = [failure for image in images for failure in image.failures]
-        allowance = int(tolerance.allowance * expected)
-        cleared = stages and all(stage.status == "agrees" for stage in stages)
-        if cleared and all(image in diagnosed for image in images if image.failures):
-            allowance = max(allowance, _ONE_SWAP)
-        if changed_settings or any(stage.status == "diverges" for stage in stages) or 2 * matched <= expected:
-            images = [_with_excuse(image, None) for image in images]  # there is another cause than drift
-        elif len(failures) <= allowance and all(failure.kind != "fault" for failure in failures):
-            images = [_with_excuse(image, "drift") for image in images]
-    failing = sum(bool(image.failures) for image in images)
-    excused = sum(len(image.differences) - len(image.failures) for image in images)
-    counts = f"{matched:,} of {expected:,} boxes match on {len(images):,} image{'s' * (len(images) != 1)}"
-    if failing:
-        return images, False, f"{counts}; {failing:,} of the images differ{'s' * (failing == 1)} with no excuse."
-    return images, True, f"{counts}; {excused:,} difference{'s' * (excused != 1)} excused." if excused else f"{counts}."
+@dataclass
+class Tally:
+    """The images so far. Their excuses hold until `close` has seen the whole."""
+
+    tolerance: Tolerance
+    images: list[ImageParity] = field(default_factory=list)
+    causes: Counter[Excuse | None] = field(default_factory=Counter)  # None counts the failures
+    listed: int = 0
+
+    def add(self, image: ImageParity) -> None:
+        self.causes.update(difference.excuse for difference in image.differences)
+        ordered = sorted(image.differences, key=lambda d: (d.excuse is not None, d.excuse not in _UNSEEN))
+        listed = ordered[: _LISTED_PER_IMAGE if self.listed < _LISTED_IN_ALL else _LISTED_AT_LEAST]
+        self.listed += len(listed)
+        self.images.append(
+            image.model_copy(update={"differences": tuple(listed), "unlisted": len(ordered) - len(listed)})
+        )
+
+    @property
+    def expected(self) -> int:
+        return sum(image.expected for image in self.images)
+
+    @property
+    def matched(self) -> int:
+        return sum(image.matched for image in self.images)
+
+    def close(self, settings_differ: bool, stage_diverges: bool) -> str:
+        """Withdraw the excuses that are not due, and give the verdict in a sentence or two."""
+        withdrawn, why = self._undue(settings_differ, stage_diverges)
+        if not any(self.causes[excuse] for excuse in withdrawn):
+            why = ""
+        self.causes[None] += sum(self.causes.pop(excuse, 0) for excuse in withdrawn)
+        self.images = [with_excuses_changed(image, withdrawn, None) for image in self.images]
+        counts = f"{self.matched:,} of {self.expected:,} boxes match on {len(self.images):,} image(s)"
+        if failing := sum(bool(image.failures) for image in self.images):
+            return f"{counts}; {self.causes[None]:,} difference(s) on {failing:,} of them have no excuse.{why}"
+        return f"{counts}; {excused:,} difference(s) are excused." if (excused := self.causes.total()) else f"{counts}."
+
+    def _undue(self, settings_differ: bool, stage_diverges: bool) -> tuple[Collection[Excuse], str]:
+        if settings_differ or stage_diverges:
+            return (
+                EXCUSES,
+                f" Nothing is excused where {'the settings differ' if settings_differ else 'a stage diverges'}.",
+            )
+        if self.tolerance == CONTRACT:
+            return (), ""
+        if 2 * self.matched <= self.expected:
+            return EXCUSES, " Nothing is excused unless most boxes match."
+        allowance = max(int(self.tolerance.allowance * self.expected), min(_ONE_FLIP, self.expected // 10))
+        drift = max(int(self.tolerance.drift * self.expected), _ONE_FLIP)
+        if sum(self.causes[excuse] for excuse in _UNSEEN) > drift:
+            return _UNSEEN, f" At {self.tolerance.name}, drift may change {drift:,}."
+        if self.causes["allowance"] > allowance:
+            return ("allowance",), f" At {self.tolerance.name}, {allowance:,} may differ with no cause seen."
+        return (), ""
 
 
-def _with_excuse(image: ImageParity, excuse: Excuse | None) -> ImageParity:
-    """Give the failures `excuse`; None takes every excuse away."""
-    differences = [d.model_copy(update={"excuse": excuse and (d.excuse or excuse)}) for d in image.differences]
+def with_excuses_changed(image: ImageParity, old: Collection[Excuse], new: Excuse | None) -> ImageParity:
+    differences = (d.model_copy(update={"excuse": new}) if d.excuse in old else d for d in image.differences)
     return image.model_copy(update={"differences": tuple(differences)})
 
 
 def proposal_stages(images: Sequence[ImageParity]) -> list[StageCheck]:
     """A post-processor's three stages. The replay of an image stops at its first fault."""
-    measured = {
+    measured: dict[str, tuple[float | None, float | None, str]] = {
         "candidates": (max(image.box_error for image in images), CONTRACT.box_px, "px"),
-        "suppression": (0, 0, "wrong boxes"),
+        "suppression": (None, None, ""),
         "merge": (max(image.score_error for image in images), CONTRACT.score, "in score"),
     }
     stages = []
     for name, (error, tolerance, unit) in measured.items():
         if broken := [image for image in images if image.stage == name]:
-            detail = f"{broken[0].name}: {broken[0].failures[0].reason}"
+            detail = f"On {broken[0].name}. {broken[0].failures[0].reason}"
             stages.append(StageCheck(name=name, status="diverges", detail=detail))
         elif any(image.failures for image in images):
             stages.append(StageCheck(name=name, status="not run", detail="The check stopped at a fault elsewhere."))
@@ -63,14 +97,16 @@ def proposal_stages(images: Sequence[ImageParity]) -> list[StageCheck]:
     return stages
 
 
-def worst_stages(checks: Sequence[tuple[str, Sequence[StageCheck]]]) -> list[StageCheck]:
-    """Each stage's worst result, from each image's name and stages."""
-    stages = []
-    for results in zip(*(stages for _, stages in checks), strict=True):
-        worst = max(results, key=lambda stage: (stage.status == "diverges", stage.error or 0))
-        name = checks[results.index(worst)][0]
-        stages.append(worst.replace(detail=f"{name}: {worst.detail}") if worst.detail else worst)
-    return stages
+def worst_stages(so_far: Sequence[StageCheck], image: str, stages: Sequence[StageCheck]) -> list[StageCheck]:
+    """Each stage's worst result, once that image's `stages` are added."""
+    named = [
+        stage.replace(detail=f"On {image}. {stage.detail}".strip()) if stage.status == "diverges" else stage
+        for stage in stages
+    ]
+    worst = {
+        stage.name: stage for stage in sorted([*so_far, *named], key=lambda s: (s.status == "diverges", s.error or 0))
+    }
+    return [worst[name] for name in dict.fromkeys(stage.name for stage in [*stages, *so_far])]
 
 
 def spec_differences(model: ModelSpec, reference: ModelSpec) -> list[str]:

@@ -13,3 +13,4 @@ MAX_TEXT_BYTES = 4 << 20  # a spec, config, class list or a model's metadata
 MAX_CONFIG_DEPTH = 32  # of nesting within a file, and of a chain of base files
 MAX_CONFIG_VALUES = 50_000  # in one YAML file, with its aliases expanded
 MAX_ANNOTATION_BYTES = 1 << 30
+MAX_TENSOR_VALUES = 1 << 30  # in the inputs that one .safetensors or .npz file holds

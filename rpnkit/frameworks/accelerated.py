@@ -12,11 +12,6 @@ from rpnkit.reference import masks as plain_masks
 from rpnkit.reference.masks import PasteRule
 
 
-class CpuStages(Stages):
-    propose = staticmethod(tuned.propose)
-    pool = staticmethod(tuned.multi_level_roi_align)
-
-
 class _Cast(nn.Module):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -37,11 +32,9 @@ class Found(NamedTuple):
 
 def stages_for(device: torch.device) -> Stages:
     if device.type == "cpu":
-        return CpuStages()
+        return tuned.TunedStages()
     if device.type != "cuda":
-        raise InputError(
-            f"An accelerated model runs on the CPU or CUDA, not on {device.type}. Move it to one of those."
-        )
+        raise InputError(f"An accelerated model runs on the CPU or CUDA, not on {device.type}. Move it to either.")
     from rpnkit.frameworks.kernel_stages import KernelStages  # needs triton
 
     return KernelStages()
@@ -55,8 +48,6 @@ def find(detector: Detector, images: Tensor, image_sizes: Sequence[Sequence[int]
     objectness, deltas = detector.rpn_head(features)
     padded_size = (images.shape[2], images.shape[3])
     proposals, _, counts = stages.propose(detector.spec.proposals, objectness, deltas, sizes, padded_size)
-    if images.is_cpu:
-        features = [tuned.channels_last(feature) for feature in features]
     if images.dtype != torch.float32:  # a model cast to half precision; pooling gives float32
         for head in ("box_head", "mask_head"):
             setattr(detector, head, nn.Sequential(_Cast(images.dtype), getattr(detector, head)))

@@ -5,6 +5,7 @@ from copy import copy
 from typing import Any, NoReturn, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from rpnkit.errors import InputError
 from rpnkit.spec.dialects import SCALE_LIMIT
@@ -17,7 +18,11 @@ _WEIGHT_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 
 def view_of(module: ModuleT) -> ModuleT:
     """A tree of new modules around the same weights. Its modes, settings, caches and hooks are its own."""
-    view = copy(module)
+    if parametrize.is_parametrized(module):  # its class refuses `copy`
+        view = object.__new__(type(module))
+        vars(view).update(vars(module))
+    else:
+        view = copy(module)
     for name, value in vars(module).items():
         # The weights' tables stay shared, so that moving either model to a device leaves the other whole.
         if isinstance(value, dict | set) and name not in _WEIGHT_TABLES:

@@ -10,9 +10,12 @@ import triton.language as tl
 from rpnkit.kernels.boxes import INF, store_box
 from rpnkit.kernels.keys import RANK_TILE, append_keys, rank_keys, sort_keys, split_key
 from rpnkit.kernels.levels import decode_anchors, level_shape, load_keys, pick
+from rpnkit.kernels.tiles import load_count
 
 COLUMNS = tl.constexpr(256)  # consecutive anchors that a program reads together, one a thread
-ROWS = tl.constexpr(16)  # such runs in flight at a time
+_ROWS = tl.constexpr(16)  # such runs in flight at a time
+GROUP_TILE = tl.constexpr(128)  # groups that a program owns, one a thread
+_MEMBERS = tl.constexpr(32)  # of each, in flight at a time
 
 
 @triton.jit
@@ -39,19 +42,19 @@ def group_maxima(objectness, heights, widths, maxima, SPEC: tl.constexpr, GROUPS
     rows, columns, kinds = level_shape(heights, widths, level, SPEC)
     cells = rows * columns
     logits = pick(objectness, level) + image * (cells * kinds)
-    best = tl.full([COLUMNS], 0, tl.int64)
-    start = tl.program_id(0) * COLUMNS
+    best = tl.full([GROUP_TILE], 0, tl.int64)
+    start = tl.program_id(0) * GROUP_TILE
     while start < cells * kinds:
-        index = start + tl.arange(0, ROWS)[:, None] * GROUPS + tl.arange(0, COLUMNS)[None, :]
+        index = start + tl.arange(0, _MEMBERS)[:, None] * GROUPS + tl.arange(0, GROUP_TILE)[None, :]
         best = tl.maximum(best, tl.max(load_keys(logits, index, cells, kinds, SPEC), 0))
-        start += ROWS * GROUPS
-    group = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+        start += _MEMBERS * GROUPS
+    group = tl.program_id(0) * GROUP_TILE + tl.arange(0, GROUP_TILE)
     tl.store(maxima + (image * len(heights) + level) * GROUPS + group, best)
 
 
 @triton.jit
 def lower_bound(maxima, bounds, GROUPS: tl.constexpr, PARTS: tl.constexpr, SHARE: tl.constexpr):
-    """bounds [lists, PARTS]: a key that SHARE of the part's maxima reach, and few more; 1 if there is none.
+    """bounds [lists, PARTS]: a key that SHARE of the part's maxima reach, and few more; 0 if there is none.
 
     Maxima are different anchors' keys, so with PARTS * SHARE >= K the least bound admits all of the top K.
     """
@@ -67,7 +70,7 @@ def lower_bound(maxima, bounds, GROUPS: tl.constexpr, PARTS: tl.constexpr, SHARE
         if reached >= SHARE:
             bound, admitted = bound | bit, reached
         bit >>= 1
-    tl.store(bounds + owner * PARTS + part, tl.maximum(bound, 1))
+    tl.store(bounds + owner * PARTS + part, bound)
 
 
 @triton.jit
@@ -88,23 +91,26 @@ def gather_anchors(
 ):  # fmt: skip
     """Sort the keys that reach the bound into segments of `ordered`, with their `sizes` [lists, SEGMENTS].
 
-    Runs of COLUMNS anchors are dealt to the segments in turn. `packed` is scratch. Without `bounds`, all keys are taken.
+    Runs of COLUMNS anchors are dealt to the segments in turn. `packed` is scratch. Without `bounds`, all keys reach.
     """
     segment, level, image = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     owner = image * len(heights) + level
     rows, columns, kinds = level_shape(heights, widths, level, SPEC)
     cells = rows * columns
-    logits = pick(objectness, level) + image * (cells * kinds)
-    first, capacity = _segments(heights, widths, level, image, SPEC, SEGMENTS)
-    first += segment * capacity
-    bound = 1 if bounds is None else tl.min(tl.load(bounds + owner * PARTS + tl.arange(0, PARTS)), 0)
     count, start = 0, segment * COLUMNS
-    while start < cells * kinds:
-        index = start + tl.arange(0, ROWS)[:, None] * (SEGMENTS * COLUMNS) + tl.arange(0, COLUMNS)[None, :]
-        keys = load_keys(logits, index, cells, kinds, SPEC)
-        count = append_keys(packed + first, count, keys, keys >= bound)
-        start += ROWS * SEGMENTS * COLUMNS
-    sort_keys(packed + first, count, ordered + first)
+    if start < cells * kinds:
+        logits = pick(objectness, level) + image * (cells * kinds)
+        first, capacity = _segments(heights, widths, level, image, SPEC, SEGMENTS)
+        first += segment * capacity
+        bound = 1
+        if bounds is not None:
+            bound = tl.maximum(tl.min(tl.load(bounds + owner * PARTS + tl.arange(0, PARTS)), 0), 1)
+        while start < cells * kinds:
+            index = start + tl.arange(0, _ROWS)[:, None] * (SEGMENTS * COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+            keys = load_keys(logits, index, cells, kinds, SPEC)
+            count = append_keys(packed + first, count, keys, keys >= bound)
+            start += _ROWS * SEGMENTS * COLUMNS
+        sort_keys(packed + first, count, ordered + first)
     tl.store(sizes + owner * SEGMENTS + segment, count)
 
 
@@ -119,10 +125,10 @@ def rank_anchors(
     """
     level, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
     owner = image * len(heights) + level
-    counts = tl.load(sizes + owner * SEGMENTS + tl.arange(0, SEGMENTS))
+    first, capacity = _segments(heights, widths, level, image, SPEC, SEGMENTS)
+    counts = load_count(sizes + owner * SEGMENTS + tl.arange(0, SEGMENTS), capacity)
     total = tl.sum(counts, 0)
     tl.store(lengths + owner, tl.minimum(total, depth), mask=tl.program_id(0) == 0)
-    first, capacity = _segments(heights, widths, level, image, SPEC, SEGMENTS)
     start = tl.program_id(0) * RANK_TILE
     while start < total:
         keys, rank = rank_keys(ordered + first, capacity, counts, start, SEGMENTS)

@@ -4,7 +4,7 @@ So the work follows the number of pairs above the score threshold, not the numbe
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import triton
 import triton.language as tl
@@ -14,6 +14,7 @@ from rpnkit.kernels.keys import RANK_TILE, append_keys, make_key, rank_keys, sor
 from rpnkit.kernels.launch import Dim, Geometry, Launch, Shapes, ceil_div, power_of_two
 from rpnkit.kernels.merge import merge_launch
 from rpnkit.kernels.suppression import Rule, suppression_chain
+from rpnkit.kernels.tiles import load_count
 from rpnkit.spec import BoxCoding, DetectionSpec
 from rpnkit.spec.coding import as_float32
 
@@ -80,14 +81,15 @@ def rank_pairs(
     """
     image = tl.program_id(1).to(tl.int64)
     first = image * _SEGMENTS * capacity
-    counts = tl.load(sizes + image * _SEGMENTS + tl.arange(0, _SEGMENTS))
+    counts = load_count(sizes + image * _SEGMENTS + tl.arange(0, _SEGMENTS), capacity)
     total = tl.sum(counts, 0)
     tl.store(lengths + image, total, mask=tl.program_id(0) == 0)
     start = tl.program_id(0) * RANK_TILE
     while start < total:
         keys, rank = rank_keys(ordered + first, capacity, counts, start, _SEGMENTS)
         score, index = split_key(keys)
-        real, row, label = keys > 0, image * rows + index // SPEC.classes, index % SPEC.classes + SPEC.first_label
+        real = (keys > 0) & (index < rows * SPEC.classes) & (rank < total)
+        row, label = image * rows + index // SPEC.classes, index % SPEC.classes + SPEC.first_label
         delta = load_four(box_deltas + row * row_deltas + (0 if SPEC.shares_deltas else 4 * label), 1, real)
         proposal = load_four(proposals + 4 * row, 1, real)
         box, passes = decode_and_test(proposal, delta, image_sizes + 2 * image, SPEC)
@@ -97,7 +99,7 @@ def rank_pairs(
         start += tl.num_programs(0) * RANK_TILE
 
 
-@lru_cache(maxsize=64)
+@cache
 def detection_chain(spec: DetectionSpec) -> tuple[Launch, ...]:
     """From "proposals", "proposal_counts", "class_logits", "box_deltas" and "image_sizes" to the final detections."""
     classes, size, segments = spec.num_classes, spec.max_detections, _SEGMENTS.value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from rpnkit.kernels.detections import detection_chain
 from rpnkit.kernels.launch import INTERPRETED, Launch, nested
 from rpnkit.kernels.pooling import pooling_chain
 from rpnkit.kernels.proposals import proposal_chain
-from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec, check_head_shapes, head_names
+from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec, check_head_shapes, head_names, limits
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+_MAX_PAIRS = 1 << 28  # of an image, so that offsets into its boxes fit int32
 
 
 def propose(
@@ -56,8 +58,10 @@ def select_detections(
     _check_shape("class_logits", class_logits, batch, rows, spec.num_classes + 1)
     _check_shape("box_deltas", box_deltas, batch, rows, max(4 * groups, box_deltas.shape[-1]))
     _check_shape("image_sizes", image_sizes, batch, 2)
-    if rows * spec.num_classes >= 2**31:
-        raise InputError(f"{rows:,} proposals of {spec.num_classes:,} classes are over 2^31 pairs. Use fewer.")
+    if rows * spec.num_classes > _MAX_PAIRS:
+        raise InputError(
+            f"{rows:,} proposals of {spec.num_classes:,} classes are over {_MAX_PAIRS:,} pairs. Use fewer."
+        )
     tensors = {
         "proposals": proposals.contiguous(),
         "proposal_counts": _integers(counts, proposals.device),
@@ -71,6 +75,8 @@ def select_detections(
 
 def multi_level_roi_align(spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Tensor:
     """Pool `boxes` [N, R, 4] from `features`, [N, C, H, W] for each of `spec.strides`.
+
+    With a sampling ratio of 0, a bin has at most twice as many samples along an axis as the map has pixels.
 
     Returns:
         [N * R, C, P, P] float32. Box r of image n is row n * R + r, which is zero from r = `counts[n]` on.
@@ -111,7 +117,7 @@ def run(chain: Sequence[Launch], tensors: dict[str, Tensor]) -> None:
             kernel[grid](*launch.arguments(tensors, scalars))
 
 
-@lru_cache(maxsize=512)
+@cache  # never evicted: Triton unloads a kernel that it drops, though a captured CUDA graph may hold it
 def _compiled(launch: Launch, types: tuple[torch.dtype, ...], scalars: tuple[Any, ...], device: torch.device) -> Any:
     """The same code as the plugins hold. Triton's own dispatch would compile again for some image sizes."""
     names = {name: str(dtype).removeprefix("torch.") for name, dtype in zip(launch.input_names, types, strict=True)}
@@ -153,6 +159,8 @@ def _integers(values: Tensor, device: torch.device) -> Tensor:
 def _check_boxes(name: str, boxes: Tensor, counts: Tensor) -> tuple[int, int]:
     if boxes.ndim != 3 or boxes.shape[2] != 4 or 0 in boxes.shape:
         raise InputError(f"{name} has shape {list(boxes.shape)}, but must be [N, R, 4], with N and R at least 1.")
+    if len(boxes) > limits.MAX_BATCH:
+        raise InputError(f"The batch has {len(boxes)} images, but must have 1 to {limits.MAX_BATCH}.")
     _check_shape("counts", counts, boxes.shape[0])
     return boxes.shape[0], boxes.shape[1]
 

@@ -14,6 +14,7 @@ from rpnkit.kernels.tiles import load_tile, store_tile
 
 _SIGN = tl.constexpr(-(2**31))
 _LAST_INDEX = tl.constexpr(2**31 - 1)
+_RUN = tl.constexpr(256)  # keys that are sorted by counting, one a thread
 RANK_TILE = tl.constexpr(128)  # keys that a program ranks at a time
 
 
@@ -44,20 +45,47 @@ def append_keys(segment, count, keys, chosen):
 
 @triton.jit
 def sort_keys(segment, count, ordered):
-    """Copy the `count` keys that this program appended to `ordered`, best first."""
-    tl.debug_barrier()  # other threads wrote them
+    """Copy the `count` keys that this program appended to `ordered`, best first. The segment is then scratch.
+
+    Runs are sorted by counting, and nearly always there is one. More are merged in pairs, there and back.
+    """
+    tl.debug_barrier()  # other threads wrote the keys
     start = 0
     while start < count:
-        own = start + tl.arange(0, 256)
+        own = start + tl.arange(0, _RUN)
         keys = tl.load(segment + own, mask=own < count, other=0)
-        rank = tl.full([256], 0, tl.int32)
-        first = 0
-        while first < count:
+        rank = tl.full([_RUN], 0, tl.int32)
+        first = start
+        while first < tl.minimum(start + _RUN, count):
             other = first + tl.arange(0, 32)[:, None]
             rank += tl.sum((tl.load(segment + other, mask=other < count, other=0) > keys[None, :]).to(tl.int32), 0)
             first += 32
-        tl.store(ordered + rank, keys, mask=own < count)
-        start += 256
+        tl.store(ordered + start + rank, keys, mask=own < count)
+        start += _RUN
+    run = tl.full([], _RUN, tl.int32)
+    while run < count:
+        _merge_runs(ordered, segment, count, run)
+        _merge_runs(segment, ordered, count, 2 * run)
+        run *= 4
+
+
+@triton.jit
+def _merge_runs(source, target, count, run):
+    """Sorted runs of `run` keys, a power of two, to runs twice as long."""
+    tl.debug_barrier()  # other threads wrote the source, and read the target
+    start = 0
+    while start < count:
+        own = start + tl.arange(0, 4 * _RUN)
+        keys = tl.load(source + own, mask=own < count, other=0)
+        partner = (own ^ run) & -run
+        larger, step = tl.full([4 * _RUN], 0, tl.int32), run
+        while step > 0:
+            probe = larger + step
+            found = tl.load(source + (partner + probe - 1), mask=(probe <= run) & (partner + probe <= count), other=0)
+            larger = tl.where(found > keys, probe, larger)
+            step >>= 1
+        tl.store(target + ((own & (run ^ -1)) + larger), keys, mask=own < count)
+        start += 4 * _RUN
 
 
 @triton.jit

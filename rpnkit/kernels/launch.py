@@ -2,6 +2,7 @@
 
 A kernel's parameters are its input pointers, its int32 scalars, its output pointers, and then its constants. It has no
 workspace, finds nothing cleared, and writes to no input. Its code depends on the spec and the types, never on a shape.
+TensorRT's builder may time a plugin alone, on made-up inputs, so a kernel ends and stays in bounds whatever they hold.
 
 Kernels loop with `while`: Triton 3.6's interpreter cannot take a `range` of a run-time value under NumPy 2.4.
 """

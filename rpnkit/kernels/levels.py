@@ -42,6 +42,7 @@ def decode_anchors(heads, heights, widths, padded, level, image, index, logit, m
     deltas, cell_anchors, image_sizes = heads
     rows, columns, kinds = level_shape(heights, widths, level, SPEC)
     cells, cell, kind = rows * columns, index // kinds, index % kinds
+    mask &= cell < cells
     if SPEC.coding.dialect.strides_from_grid:
         step_y, step_x = padded[0] // rows, padded[1] // columns
     else:

@@ -6,6 +6,7 @@ import triton.language as tl
 from rpnkit.kernels.boxes import load_four, store_box
 from rpnkit.kernels.keys import RANK_TILE, rank_keys, split_key
 from rpnkit.kernels.launch import Geometry, Launch, Shapes, ceil_div, power_of_two
+from rpnkit.kernels.tiles import load_count
 
 
 @triton.jit
@@ -20,14 +21,14 @@ def merge_levels(
     """
     start, image = tl.program_id(0) * RANK_TILE, tl.program_id(1).to(tl.int64)
     level = tl.arange(0, SEGMENTS)
-    sizes = tl.load(kept_counts + image * LEVELS + level, mask=level < LEVELS, other=0)
+    sizes = load_count(kept_counts + image * LEVELS + level % LEVELS, tl.where(level < LEVELS, CAP, 0))
     total = tl.sum(sizes, 0)
     tl.store(counts + image, tl.minimum(total, SIZE), mask=start == 0)
     if start < tl.maximum(total, SIZE):
         keys, rank = rank_keys(kept + image * (LEVELS * CAP), CAP, sizes, start, SEGMENTS)
-        real = keys > 0
-        row = tl.where(real, rank, start + tl.arange(0, RANK_TILE))
         score, index = split_key(keys)
+        real = (keys > 0) & (index < LEVELS * depth)
+        row = tl.where(real, rank, start + tl.arange(0, RANK_TILE))
         source, target, shown = image * LEVELS * depth + index, image * SIZE + row, row < SIZE
         store_box(boxes + 4 * target, load_four(candidates + 4 * source, 1, real & shown), shown)
         if labels is None:

@@ -1,7 +1,7 @@
 """RoIAlign over a feature pyramid, in one launch."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import triton
 import triton.language as tl
@@ -29,13 +29,15 @@ class PoolingRules:
 
 
 @triton.jit
-def _bins(low, high, scale, SPEC: tl.constexpr):
+def _bins(low, high, scale, extent, SPEC: tl.constexpr):
     """Along one axis of the feature map: where the box starts, the size of a bin, and the samples in a bin."""
     shift = 0.5 if SPEC.aligned else 0.0
     start = low * scale - shift
     side = high * scale - shift - start
     step = tl.div_rn(side if SPEC.aligned else tl.maximum(side, 1.0), SPEC.size * 1.0)
-    return start, step, tl.full([], SPEC.samples, tl.int32) if SPEC.samples else tl.ceil(step).to(tl.int32)
+    # No box that was clipped to its image has bins twice the size of the map. The bound ends the loops for any other.
+    adaptive = tl.ceil(tl.where(step > 0, tl.minimum(step, 2.0 * extent), 0.0)).to(tl.int32)
+    return start, step, tl.full([], SPEC.samples, tl.int32) if SPEC.samples else adaptive
 
 
 @triton.jit
@@ -63,15 +65,17 @@ def roi_align(features, boxes, counts, heights, widths, channels, rows, pooled, 
         if (x2 - x1) * (y2 - y1) >= SPEC.areas[level - 1]:
             feature, height, width = features[level], heights[level], widths[level]
             scale = tl.full([], SPEC.scales[level], tl.float32)
-    left, step_x, samples_x = _bins(x1, x2, scale, SPEC)
-    top, step_y, samples_y = _bins(y1, y2, scale, SPEC)
+    left, step_x, samples_x = _bins(x1, x2, scale, width, SPEC)
+    top, step_y, samples_y = _bins(y1, y2, scale, height, SPEC)
     samples_x = tl.where(tl.program_id(0) % rows < tl.load(counts + image), samples_x, 0)
 
     tiles = (SPEC.size + _BINS - 1) // _BINS
-    channel = tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS)[:, None, None]
+    first_channel, channel = tl.program_id(1) * _CHANNELS, tl.arange(0, _CHANNELS)[:, None, None]
+    last = channels - 1 - first_channel
     bin_y = tl.program_id(2) // tiles * _BINS + tl.arange(0, _BINS)[None, :, None]
     first_x, lane = tl.program_id(2) % tiles * _BINS, tl.arange(0, 4 * _BINS)[None, None, :]
-    feature += image.to(tl.int64) * channels * height * width
+    plane = height.to(tl.int64) * width
+    feature += image * plane * channels + (first_channel if SPEC.channels_last else first_channel * plane)
     total = tl.full([_CHANNELS, _BINS, 4 * _BINS], 0, tl.float32)
     tap_x = 0
     while tap_x < 2 * samples_x:
@@ -81,24 +85,22 @@ def roi_align(features, boxes, counts, heights, widths, channels, rows, pooled, 
             y, weight_y, has_y = _tap(top, step_y, samples_y, bin_y, tap_y, height, SPEC.size)
             pixel = y * width + x
             if SPEC.channels_last:
-                values = tl.load(
-                    feature + (pixel * channels + channel), mask=has_y & has_x & (channel < channels), other=0.0
-                )
+                taps = feature + pixel.to(tl.int64) * channels + channel
+                values = tl.load(taps, mask=has_y & has_x & (channel <= last), other=0.0)
             else:  # a thread reads many channels, and to repeat the last costs less than a test for each
-                values = load_tile(
-                    feature + pixel + tl.minimum(channel, channels - 1) * (height * width), has_y & has_x, 0.0
-                )
+                values = load_tile(feature + pixel + tl.minimum(channel, last) * (height * width), has_y & has_x, 0.0)
             total = tl.fma(values.to(tl.float32), weight_y * weight_x, total)
             tap_y += 1
         tap_x += 4
 
     mean = tl.sum(tl.reshape(total, [_CHANNELS, _BINS, _BINS, 4]), 3) * (1 / tl.maximum(samples_x * samples_y, 1))
     bin_x = first_x + tl.arange(0, _BINS)[None, None, :]
-    target = pooled + box * channels * (SPEC.size * SPEC.size) + ((channel * SPEC.size + bin_y) * SPEC.size + bin_x)
-    tl.store(target, mean, mask=(channel < channels) & (bin_y < SPEC.size) & (bin_x < SPEC.size))
+    target = pooled + (box * channels + first_channel) * (SPEC.size * SPEC.size)
+    target += (channel * SPEC.size + bin_y) * SPEC.size + bin_x
+    tl.store(target, mean, mask=(channel <= last) & (bin_y < SPEC.size) & (bin_x < SPEC.size))
 
 
-@lru_cache(maxsize=64)
+@cache
 def pooling_chain(spec: RoiAlignSpec, channels_last: bool = False) -> tuple[Launch, ...]:
     """From "features_0" and on, "boxes" [N, R, 4] and "counts" to "pooled"."""
     features, size = tuple(f"features_{level}" for level in range(len(spec.strides))), spec.output_size

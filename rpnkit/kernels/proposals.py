@@ -1,7 +1,7 @@
 """The launches of the proposal stage."""
 
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cache, reduce
 from operator import add
 
 import numpy as np
@@ -13,9 +13,9 @@ from rpnkit.kernels.merge import merge_launch
 from rpnkit.kernels.suppression import Rule, suppression_chain
 from rpnkit.spec import BoxCoding, ProposalSpec, head_names
 
-_COLUMNS, _RANK_TILE = candidates.COLUMNS.value, RANK_TILE.value
+_COLUMNS, _GROUP_TILE, _RANK_TILE = candidates.COLUMNS.value, candidates.GROUP_TILE.value, RANK_TILE.value
 _GROUPS_PER_BOX = 4  # few groups then hold two of the top K, so about 1.2 K keys reach the bound
-_GROUPS_PER_PART = 4096  # what one program bisects in its registers
+_GROUPS_PER_PART = 4096  # what one program bisects in its registers; also the least, so that 32 programs read a level
 _MAX_SEGMENTS = 64  # more make each segment's sort shorter, and each key's search longer
 
 
@@ -29,7 +29,7 @@ class LevelRules:
     coding: BoxCoding
 
 
-@lru_cache(maxsize=64)
+@cache
 def proposal_chain(spec: ProposalSpec, has_images: bool) -> tuple[Launch, ...]:
     """From the heads and "image_sizes" to "boxes", "scores" and "counts". "images" gives the padded size."""
     rule = None if spec.iou_threshold is None else Rule(spec.iou_threshold, spec.rules.iou_offset)
@@ -40,7 +40,7 @@ def proposal_chain(spec: ProposalSpec, has_images: bool) -> tuple[Launch, ...]:
     )
 
 
-@lru_cache(maxsize=64)
+@cache
 def merge_chain(spec: ProposalSpec) -> tuple[Launch, ...]:
     """The same outputs, from "candidate_boxes" [N, L, K, 4] and "candidate_scores", -Inf where NMS dropped a box."""
     return (
@@ -58,8 +58,9 @@ def _candidate_chain(spec: ProposalSpec, reads_images: bool) -> list[Launch]:
     decoder_inputs = (deltas, "cell_anchors", "image_sizes", "images" if reads_images else None)
     tables = {"cell_anchors": _cell_anchors(spec)}
     rules = {"SPEC": LevelRules(kinds, spec.strides, spec.min_logit, spec.coding)}
-    groups = _MAX_SEGMENTS * _COLUMNS if top_k is None else max(power_of_two(_GROUPS_PER_BOX * top_k), _COLUMNS)
-    parts, segments = ceil_div(groups, _GROUPS_PER_PART), min(groups // _COLUMNS, _MAX_SEGMENTS)
+    groups = max(power_of_two(_GROUPS_PER_BOX * (top_k or 1)), _GROUPS_PER_PART)
+    parts = groups // _GROUPS_PER_PART
+    segments = min(groups // _GROUP_TILE, _MAX_SEGMENTS) if top_k else _MAX_SEGMENTS
 
     def read(shapes: Shapes, heads: tuple[str, ...]) -> tuple[Dim, tuple[tuple[Dim, ...], ...], list[Dim]]:
         """The batch size, (heights, widths), and each level's anchor count."""
@@ -80,7 +81,7 @@ def _candidate_chain(spec: ProposalSpec, reads_images: bool) -> list[Launch]:
 
     def grouping(shapes: Shapes) -> Geometry:
         batch, grids, _ = read(shapes, logits)
-        return Geometry((groups // _COLUMNS, levels, batch), grids, ((batch, levels, groups),))
+        return Geometry((groups // _GROUP_TILE, levels, batch), grids, ((batch, levels, groups),))
 
     def bounding(shapes: Shapes) -> Geometry:
         batch = shapes["maxima"][0]
@@ -114,7 +115,7 @@ def _candidate_chain(spec: ProposalSpec, reads_images: bool) -> list[Launch]:
         outputs={"maxima": "int64"},
         geometry=grouping,
         constants={**rules, "GROUPS": groups},
-        warps=8,
+        warps=4,
     )
     bound = Launch(
         candidates.lower_bound,
@@ -138,7 +139,7 @@ def _candidate_chain(spec: ProposalSpec, reads_images: bool) -> list[Launch]:
         outputs={"candidate_boxes": "float32", "candidate_scores": "float32", "lengths": "int32"},
         geometry=ranking,
         constants={**rules, "SEGMENTS": segments},
-        warps=max(4, segments // 4),
+        warps=segments // 4,
         tables=tables,
     )
     return [*([screen] if screens else []), *([maxima, bound] if top_k else []), gather, rank]

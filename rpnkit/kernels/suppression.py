@@ -13,6 +13,7 @@ import triton.language as tl
 from rpnkit.kernels.boxes import INF, load_compared, overlaps, rounding_margin
 from rpnkit.kernels.keys import make_key, split_key
 from rpnkit.kernels.launch import Geometry, Launch, Shapes, ceil_div, power_of_two
+from rpnkit.kernels.tiles import load_count
 
 _TILE = tl.constexpr(128)  # boxes along each side of the squares in which IoUs are computed
 _MAX_BLOCK = 512  # rows of the head that are resolved together
@@ -37,7 +38,7 @@ def _overlap_words(boxes, labels, start, length, others, other_count, kept, RULE
 
     Those boxes are earlier rows, or with `kept` = (keys, the index of row 0), the rows of those kept keys.
     """
-    # Axes: bit, quarter of the rows, word, row. So a thread compares its rows with eight boxes at a time, which fits its registers.
+    # Axes: bit, quarter of the rows, word, row. A thread meets eight boxes at a time, which fit its registers.
     row = start + 32 * tl.arange(0, 4)[None, :, None, None] + tl.arange(0, 32)[None, None, None, :]
     box = load_compared(boxes + 4 * row, row < length, RULE)
     if labels is not None:
@@ -67,7 +68,7 @@ def mark_overlaps(boxes, labels, lengths, depth, mask, RULE: tl.constexpr, HEAD:
     Program (i, j, list) compares tile i with the earlier tile j. Nothing is written for j > i, or past the list's end.
     """
     tile, earlier_tile, owner = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    length = tl.load(lengths + owner)
+    length = load_count(lengths + owner, depth)
     if (earlier_tile <= tile) & (tile * _TILE < length):
         if labels is not None:
             labels += owner * depth
@@ -92,14 +93,14 @@ def _no_bits(words):
 def _settle(words, eligible):
     """Repeat "alive unless an alive earlier row overlaps" until nothing changes, which is exactly greedy NMS.
 
-    Returns which rows are alive, as flags and as words.
+    Each round settles one more row at least. Returns which rows are alive, as flags and as words.
     """
     alive, bits = eligible, _pack(eligible)
-    changed = True
-    while changed:
+    rounds_left = tl.full([], eligible.shape[0], tl.int32)
+    while rounds_left > 0:
         alive = eligible & _no_bits(words & bits[:, None])
         before, bits = bits, _pack(alive)
-        changed = tl.max((bits != before).to(tl.int32), 0) > 0
+        rounds_left = (rounds_left - 1) * tl.max((bits != before).to(tl.int32), 0)
     return alive, bits
 
 
@@ -121,7 +122,7 @@ def resolve_overlaps(
     """
     first = tl.program_id(0) * depth
     owner = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    length = tl.load(lengths + owner)
+    length = load_count(lengths + owner, depth)
     scores, kept, mask = scores + owner * depth, kept + owner * CAP, mask + owner * (HEAD // 32 * HEAD)
     word, block = tl.arange(0, BLOCK // 32)[:, None], tl.arange(0, HEAD // BLOCK)[:, None]
     survivors = tl.full([HEAD // BLOCK, BLOCK // 32], 0, tl.int32)
@@ -169,7 +170,7 @@ def _resolve_tail(boxes, scores, labels, kept, count, first, start, length, RULE
 def keep_scored(scores, lengths, depth, kept, kept_counts, CAP: tl.constexpr, BLOCK: tl.constexpr):
     """The outputs of `resolve_overlaps`, with no NMS. Without `lengths`, every list has `depth` rows."""
     owner = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    length = depth if lengths is None else tl.load(lengths + owner)
+    length = depth if lengths is None else load_count(lengths + owner, depth)
     count, start = 0, 0
     while (start < length) & (count < CAP):
         row = start + tl.arange(0, BLOCK)

@@ -1,7 +1,7 @@
-"""Loads and stores of tiles whose addresses Triton cannot prove to be consecutive.
+"""Loads and stores that are coalesced, and counts that are safe to address memory with.
 
-Given such a tile, Triton 3.6 spreads a warp over its first axis, and later versions over its last. Flattened, it is
-always the last. So neighbouring threads touch neighbouring memory, and a sum over the first axis needs no shuffle.
+If it cannot prove a tile's addresses consecutive, Triton 3.6 spreads a warp over the first axis, and later versions
+over the last. Flattened, it is always the last, and a sum over the first axis needs no shuffle.
 """
 
 import triton
@@ -12,6 +12,12 @@ import triton.language as tl
 def load_tile(pointers, mask, other):
     flat_mask = tl.reshape(tl.broadcast_to(mask, pointers.shape), [pointers.numel])
     return tl.reshape(tl.load(tl.reshape(pointers, [pointers.numel]), mask=flat_mask, other=other), pointers.shape)
+
+
+@triton.jit
+def load_count(pointers, capacity):
+    """An earlier launch's counts, which are within `capacity` unless TensorRT is timing this launch alone."""
+    return tl.minimum(tl.maximum(tl.load(pointers), 0), capacity)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The `rpnkit` command: its subcommands, and how errors and signals become exit statuses."""
 
+import re
 import signal
 import sys
 import traceback
@@ -9,13 +10,20 @@ from typing import Annotated, NoReturn
 import typer
 
 from rpnkit import __version__
+from rpnkit.cli.bench import bench
 from rpnkit.cli.build import build
 from rpnkit.cli.console import note
+from rpnkit.cli.demo import demo
+from rpnkit.cli.deploy import deploy
 from rpnkit.cli.eval import evaluate
+from rpnkit.cli.export import export
+from rpnkit.cli.inspect import inspect
 from rpnkit.cli.package import package
 from rpnkit.cli.run import RunCommand, run
 from rpnkit.cli.verify import verify
 from rpnkit.errors import RpnkitError
+
+_SEVERAL_VALUES = {"--data": r"[^-]", "--shape": r"""['"]?\w+['"]?:[\[0-9]"""}  # and how a further value starts
 
 # Plain help and errors: rich's boxes wrap paths, read brackets as markup, and double the start-up time.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -40,10 +48,15 @@ def _root(
 
 
 # Commands, in the order of the help page.
+app.command()(demo)
+app.command()(deploy)
+app.command()(export)
 app.command()(build)
 app.command()(verify)
+app.command()(bench)
 app.command(cls=RunCommand)(run)
 app.command("eval")(evaluate)
+app.command()(inspect)
 app.command()(package)
 
 
@@ -53,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # An exception unwinds the stack, which removes half-written files; the default action would not.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(_repeat_option("--data", arguments), prog_name="rpnkit", obj=["rpnkit", *arguments])
+        app(_repeat_options(arguments), prog_name="rpnkit", obj=["rpnkit", *arguments])
     except RpnkitError as error:
         note(f"Error: {error}")
     except OSError as error:
@@ -65,10 +78,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(2)
 
 
-def _repeat_option(option: str, arguments: Sequence[str]) -> list[str]:
+def _repeat_options(arguments: Sequence[str]) -> list[str]:
     """`--data a b` as `--data a --data b`, since the parser has no options with a varying number of values."""
     spelled: list[str] = []
     for argument in arguments:
-        follows_value = spelled[-2:-1] == [option] or (bool(spelled) and spelled[-1].startswith(f"{option}="))
-        spelled += [option, argument] if follows_value and not argument.startswith("-") else [argument]
+        for option, value in _SEVERAL_VALUES.items():
+            follows_value = spelled[-2:-1] == [option] or (bool(spelled) and spelled[-1].startswith(f"{option}="))
+            if follows_value and re.match(value, argument):
+                spelled.append(option)
+        spelled.append(argument)
     return spelled

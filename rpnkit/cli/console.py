@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -9,6 +10,22 @@ T = TypeVar("T")
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def say(text: str) -> None:
+    """A result, at once, since slow work may follow."""
+    print(text, flush=True)
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """Name the work on a terminal while it lasts. Nothing is animated, since that would disturb a timing."""
+    shown = sys.stderr.isatty()
+    print(f"{description}..." * shown, end="", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        print(f"\r{' ' * (len(description) + 3)}\r" * shown, end="", file=sys.stderr, flush=True)
 
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

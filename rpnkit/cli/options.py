@@ -24,7 +24,8 @@ ClassNames = Annotated[Path | None, Option("--class-names", metavar="FILE", help
 RandomWeights = Annotated[bool, Option("--random-weights", help="Allow a source with no trained weights.")]
 
 Precision = Annotated[
-    Literal["fp32", "fp16"], Option("--precision", help="Of the networks. Box arithmetic and NMS stay in float32.")
+    Literal["fp32", "fp16"] | None,
+    Option("--precision", help="Of the networks. Box arithmetic and NMS stay in float32.  [default: fp32]"),
 ]
 ProposalsOnly = Annotated[bool, Option("--proposals-only", help="Stop at the proposals: no second stage.")]
 Inline = Annotated[bool, Option("--inline", help="Flatten the file, for runtimes that take no ONNX functions.")]

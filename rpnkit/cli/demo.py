@@ -1,0 +1,24 @@
+"""`rpnkit demo`."""
+
+from pathlib import Path
+
+import typer
+
+from rpnkit.cli import bench, console, deploy, options
+
+
+def demo(
+    context: typer.Context,
+    output: deploy.Folder = Path("demo"),
+    require: deploy.Require = None,
+    device: options.Device = None,
+    threads: options.Threads = None,
+) -> None:
+    """Deploy a post-processor on the bundled sample of real head outputs."""
+    from rpnkit.evaluate import deployment
+    from rpnkit.evaluate.demo import open_sample
+    from rpnkit.evaluate.stopwatch import TimingOptions
+
+    timing = TimingOptions.of(threads=threads)
+    chosen = deployment.DeployOptions(require_tensorrt=bool(require), device=device, timing=timing, command=context.obj)
+    bench.conclude(deployment.deploy(*open_sample(), output, chosen, console), [])

@@ -1,0 +1,26 @@
+"""How a long job tells its caller where it is."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+
+class Progress(Protocol):
+    def track(self, items: Iterable[Any], description: str, total: int) -> Iterable[Any]: ...
+
+    def working(self, description: str) -> AbstractContextManager[object]:
+        """Around work whose length is not known."""
+
+    def say(self, text: str) -> None:
+        """A result, as soon as it is known."""
+
+
+class Silent:
+    def track(self, items: Iterable[Any], description: str, total: int) -> Iterable[Any]:
+        return items
+
+    def working(self, description: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def say(self, text: str) -> None:
+        pass

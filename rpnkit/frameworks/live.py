@@ -1,11 +1,12 @@
 """What every adapter does with a live model: view it without changing it, and refuse what it would not reproduce."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
-from copy import copy
+from types import MethodType
 from typing import Any, NoReturn, TypeVar
 
+import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from rpnkit.errors import InputError
 from rpnkit.spec.dialects import SCALE_LIMIT
@@ -18,18 +19,29 @@ _WEIGHT_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 
 def view_of(module: ModuleT) -> ModuleT:
     """A tree of new modules around the same weights. Its modes, settings, caches and hooks are its own."""
-    if parametrize.is_parametrized(module):  # its class refuses `copy`
-        view = object.__new__(type(module))
-        vars(view).update(vars(module))
-    else:
-        view = copy(module)
-    for name, value in vars(module).items():
+    views: dict[nn.Module, Any] = {}
+    for name, part in module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            refuse(f"{name or 'the model'}, which is TorchScript", "Give the module that it was made from.")
+        views[part] = type(part).__new__(type(part))
+
+    def own(value: Any) -> Any:
+        """Modules also reach each other through plain lists, as all of detectron2's backbones do."""
+        if isinstance(value, nn.Module):
+            return views.get(value, value)
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, own(value.__self__))
+        if type(value) in (dict, OrderedDict):
+            return type(value)((key, own(item)) for key, item in value.items())
+        return type(value)(map(own, value)) if type(value) in (list, tuple, set) else value
+
+    for part, view in views.items():
         # The weights' tables stay shared, so that moving either model to a device leaves the other whole.
-        if isinstance(value, dict | set) and name not in _WEIGHT_TABLES:
-            vars(view)[name] = copy(value)
-    for name, child in module._modules.items():
-        view._modules[name] = None if child is None else view_of(child)
-    return view
+        state = nn.Module.__getstate__(part)
+        vars(view).update({name: value if name in _WEIGHT_TABLES else own(value) for name, value in state.items()})
+        if isinstance(view, torch.fx.GraphModule):
+            view.recompile()  # each has a class of its own, which holds its `forward`
+    return views[module]
 
 
 def refuse(part: str, remedy: str) -> NoReturn:

@@ -44,6 +44,8 @@ def build(path: str, cfg: CfgNode, checkpoint: Checkpoint | None, overrides: Map
     """The model of `cfg`, with seeded random weights, and as many classes as `checkpoint` has."""
     if cfg.MODEL.META_ARCHITECTURE not in ("GeneralizedRCNN", "ProposalNetwork"):
         refuse(f"the META_ARCHITECTURE of {path}, {cfg.MODEL.META_ARCHITECTURE}", "It needs a GeneralizedRCNN.")
+    if cfg.TEST.AUG.ENABLED:
+        refuse(f"the test-time augmentation of {path}", "Do without it: --set TEST.AUG.ENABLED=false.")
     # People set the class count in their training script, and deploy with the zoo's config file.
     if checkpoint and CLASS_SCORES in checkpoint.tensors and _CLASSES not in overrides:
         cfg.MODEL.ROI_HEADS.NUM_CLASSES = checkpoint.num_labels() - 1

@@ -27,6 +27,7 @@ from rpnkit.spec import DetectionSpec, RoiAlignSpec, head_names
 from rpnkit.spec.limits import MAX_K
 
 _GREY_LEVELS = 0.5  # resizers round their coordinates differently, by a few hundredths of a level
+_EQUAL_LOGITS, _FLAT_SHARE = 2e-6, 0.1
 _POOLING = 1e-3  # RoIAlign is float32 at every precision
 _SELECTION = Tolerance(name="exact", box_px=2e-3, score=1e-5, iou=1e-5)
 _SAME = Tolerance(name="same", box_px=0.05, score=1e-4, mask=1e-3, iou=1e-5)  # two runs of one network
@@ -62,6 +63,13 @@ class Diagnosis:
         if spec.mask_pooling:
             stages |= {"mask RoIAlign": self._mask_pooling, "masks": self._masks}
         return [_check(name, measure) for name, measure in stages.items()]
+
+    def is_flat(self) -> bool:
+        """After a `run`: whether so many of the best anchors tie that no two programs would order them alike."""
+        spec = self.source.spec.proposals
+        best = [np.sort(self.ours[f"objectness_{i}"], None)[-(spec.top_k or 0) :] for i in range(spec.levels)]
+        gaps = np.concatenate([np.diff(logits) for logits in best])
+        return bool((gaps <= _EQUAL_LOGITS).sum() > _FLAT_SHARE * len(gaps))
 
     @torch.inference_mode()
     def doubt(self, expected: Rows, found: Rows | None) -> str | None:

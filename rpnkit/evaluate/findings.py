@@ -38,6 +38,7 @@ class Tolerance(Record):
     network: float = 0.0  # of a network's outputs, as a share of the largest
     allowance: float = 0.0  # the share of boxes that may differ with no cause seen
     drift: float = 0.0  # the share that may, together with those that the stages show to be drift
+    lost: float = 0.0  # and the share that may be whole confident objects, with no cause seen
 
 
 class Difference(Record):
@@ -69,6 +70,7 @@ class ImageParity(Record):
     score_error: float = 0.0
     mask_error: float = 0.0
     differences: tuple[Difference, ...] = ()
+    lost: int = 0  # confident objects that one side lacks, with no cause seen
     unlisted: int = 0  # further differences, which are in the totals only
     stage: str | None = None  # where a post-processor's output first breaks the contract
 
@@ -81,8 +83,8 @@ class ImageParity(Record):
         return sum(difference.excuse in (None, "allowance") for difference in self.differences)
 
     @property
-    def badness(self) -> tuple[int, int, int, int]:
-        return len(self.failures), self.unexplained, len(self.differences) + self.unlisted, self.expected
+    def badness(self) -> tuple[int, ...]:
+        return bool(self.failures), self.lost, self.unexplained, len(self.differences) + self.unlisted, self.expected
 
 
 class StageCheck(Record):
@@ -92,6 +94,11 @@ class StageCheck(Record):
     tolerance: float | None = None
     unit: str = ""
     detail: str = ""
+
+    @property
+    def line(self) -> str:
+        measured = "" if self.error is None else f"{self.error:.2g} {self.unit}, of {self.tolerance:g} allowed."
+        return (f"{self.name:<15}{self.status:<10}" + f"{measured} {self.detail}".strip()).strip()
 
 
 class Picture(Record):
@@ -130,11 +137,7 @@ class Parity(Record):
             lines.append(f"Matched boxes are within {box:.2g} px and {score:.2g} in score ({self.tolerance.name}).")
         if self.first_divergence:
             lines.append(f"First stage that diverges: {self.first_divergence}.")
-        for stage in self.stages:
-            measured = "" if stage.error is None else f"{stage.error:.2g} {stage.unit}, of {stage.tolerance:g} allowed"
-            lines.append(
-                f"  {stage.name:<15}{stage.status:<10}{'. '.join(filter(None, [measured, stage.detail]))}".rstrip()
-            )
+        lines += [f"  {stage.line}" for stage in self.stages]
         lines += [*self.spec_differences, *self.notes]
         lines += [f"Excused, {count:,}: {EXCUSES[excuse]}." for excuse, count in self.excused.items()]
         differing = sorted((image for image in self.images if image.differences), key=lambda i: i.badness, reverse=True)

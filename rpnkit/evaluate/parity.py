@@ -12,14 +12,14 @@ import numpy as np
 from safetensors.numpy import save
 
 from rpnkit.evaluate.exact import compare_proposals
-from rpnkit.evaluate.findings import Difference, ImageParity, Parity, StageCheck, Tolerance
+from rpnkit.evaluate.findings import Difference, Excuse, ImageParity, Parity, StageCheck, Tolerance
 from rpnkit.evaluate.instrumented import instrumented
 from rpnkit.evaluate.matching import Array, Rows, malformation
 from rpnkit.evaluate.pictures import picture
 from rpnkit.evaluate.references import Case, Reference, refuse_empty
 from rpnkit.evaluate.replay import CONTRACT
 from rpnkit.evaluate.tolerant import TOLERANCES, Selection, compare_detections
-from rpnkit.evaluate.verdict import Tally, proposal_stages, spec_differences, with_excuses_changed, worst_stages
+from rpnkit.evaluate.verdict import Tally, proposal_stages, spec_differences, worst_stages
 from rpnkit.files import StrPath, write_file
 from rpnkit.frameworks.source import Source
 from rpnkit.runtime import Model
@@ -176,10 +176,12 @@ class _Inside:
         self.diverged += any(stage.status == "diverges" for stage in stages)
         if not outcome.parity.unexplained or any(stage.status != "agrees" for stage in stages):
             return outcome
+        if diagnosis.is_flat():
+            return _excused(outcome, "tie", "The image has flat parts, where many anchors have the same logit.")
         if doubt := diagnosis.doubt(outcome.case.expected[outcome.image], outcome.found):
             self.doubts.append(f"Every stage agrees on {outcome.parity.name}, but {doubt}")
             return outcome
-        return replace(outcome, parity=with_excuses_changed(outcome.parity, ("allowance",), "drift"))
+        return _excused(outcome, "drift", "Every stage agrees on this image.")
 
     def tensors(self, outcome: _Outcome) -> dict[str, Mapping[str, Array]]:
         if self.source is None:
@@ -201,6 +203,15 @@ class _Inside:
         else:
             inputs = self.copy.preprocess([sample.photo])[0].inputs
         return inputs | self.copy.infer(inputs)
+
+
+def _excused(outcome: _Outcome, excuse: Excuse, cause: str) -> _Outcome:
+    """With that excuse for the differences whose cause was not seen."""
+    differences = [
+        d.replace(excuse=excuse, reason=f"{d.reason} {cause}") if d.excuse == "allowance" else d
+        for d in outcome.parity.differences
+    ]
+    return replace(outcome, parity=outcome.parity.model_copy(update={"differences": tuple(differences), "lost": 0}))
 
 
 def _dump(folder: Path, rank: int, outcome: _Outcome, sides: dict[str, Mapping[str, Array]]) -> None:

@@ -9,17 +9,22 @@ from rpnkit.evaluate.matching import Array, Rows, match, overlaps, summarise, un
 from rpnkit.spec import ModelSpec
 
 # docs/parity.md sets the drift that was measured beside each of these.
-TOLERANCES = {
-    "fp32": Tolerance(
-        name="fp32", box_px=0.5, score=0.002, mask=0.01, iou=0.001, network=2e-4, allowance=0.01, drift=0.05
-    ),
-    "tf32": Tolerance(
-        name="tf32", box_px=1, box_share=0.01, score=0.01, mask=0.1, iou=0.01, network=0.01, allowance=0.05, drift=0.1
-    ),
-    "fp16": Tolerance(
-        name="fp16", box_px=1, box_share=0.02, score=0.02, mask=0.15, iou=0.02, network=0.02, allowance=0.08, drift=0.15
-    ),
-}
+_FP32 = Tolerance(
+    name="fp32", box_px=0.5, score=0.002, mask=0.01, iou=0.001, network=2e-4, allowance=0.01, drift=0.05, lost=1e-4
+)
+_FP16 = Tolerance(
+    name="fp16",
+    box_px=1,
+    box_share=0.02,
+    score=0.02,
+    mask=0.15,
+    iou=0.02,
+    network=0.02,
+    allowance=0.05,
+    drift=0.12,
+    lost=1e-3,
+)
+TOLERANCES = {"fp32": _FP32, "fp16": _FP16, "tf32": _FP16.model_copy(update={"name": "tf32"})}  # both keep 10 bits
 _SAME_OBJECT = 0.5  # the IoU from which a missing box and an extra one are told as one box that changed
 _NEAR, _LOST_SCORE = 0.1, 0.5  # an object is lost if the best box this near it, by IoU, scores this much less
 _SCORE_ROUNDING = 1e-6  # backends differ by a few float32 steps in sigmoid and softmax
@@ -80,7 +85,8 @@ def compare_detections(
         *_differing_masks(expected, found, partners, tolerance, unseen),
         *(sides[kind][0].difference(row, kind, *account) for (kind, row), account in accounts.items()),
     ]
-    return summarise(name, expected, found, partners, differences=differences)
+    lost = sum(_is_lost(*sides[kind], row) for kind, rows in left.items() for row in rows)
+    return summarise(name, expected, found, partners, differences=differences, lost=lost)
 
 
 def _out_of_order(found: Rows) -> list[Difference]:
@@ -160,12 +166,11 @@ def _tie(expected: Rows, score: float) -> _Account | None:
 
 
 def _unaccounted(
-    expected: Rows, found: Rows, missing: list[int], extra: list[int], unseen: Excuse | None
+    expected: Rows, found: Rows, missing: list[int], extra: list[int], excuse: Excuse | None
 ) -> list[Difference]:
     """A missing box and an extra one in its place are told as one that changed."""
-    differences = []
+    differences, extra = [], list(extra)
     for row in missing:
-        excuse = None if _is_lost(expected, row, found) else unseen
         iou = overlaps(expected.boxes[row], found.boxes[extra])[0]
         if not len(extra) or iou.max() < _SAME_OBJECT:
             differences.append(expected.difference(row, "missing", "The model has no such box.", excuse))
@@ -177,17 +182,12 @@ def _unaccounted(
             f"The model's nearest box, row {other}, is {np.abs(expected.boxes[row] - found.boxes[other]).max():.3g} px "
             f"off, with {label}score {found.scores[other]:.6f}."
         )
-        differences.append(
-            expected.difference(row, "changed", reason, None if _is_lost(found, other, expected) else excuse)
-        )
-    for row in extra:
-        excuse = None if _is_lost(found, row, expected) else unseen
-        differences.append(found.difference(row, "extra", "The reference has no such box.", excuse))
-    return differences
+        differences.append(expected.difference(row, "changed", reason, excuse))
+    return differences + [found.difference(row, "extra", "The reference has no such box.", excuse) for row in extra]
 
 
-def _is_lost(having: Rows, row: int, lacking: Rows) -> bool:
-    """Many proposals cover a confident object, so drift can trade its box for another but never take it away."""
+def _is_lost(having: Rows, lacking: Rows, row: int) -> bool:
+    """Many proposals cover a confident object, so drift can trade its box for another but hardly take it away."""
     near = (lacking.labels == having.labels[row]) & (overlaps(having.boxes[row], lacking.boxes)[0] > _NEAR)
     return bool(having.scores[row] - lacking.scores[near].max(initial=0) > _LOST_SCORE)
 

@@ -48,7 +48,7 @@ class Tally:
         if not any(self.causes[excuse] for excuse in withdrawn):
             why = ""
         self.causes[None] += sum(self.causes.pop(excuse, 0) for excuse in withdrawn)
-        self.images = [with_excuses_changed(image, withdrawn, None) for image in self.images]
+        self.images = [_without(image, withdrawn) for image in self.images]
         counts = f"{self.matched:,} of {self.expected:,} boxes match on {len(self.images):,} image(s)"
         if failing := sum(bool(image.failures) for image in self.images):
             return f"{counts}; {self.causes[None]:,} difference(s) on {failing:,} of them have no excuse.{why}"
@@ -68,13 +68,15 @@ class Tally:
         drift = max(int(self.tolerance.drift * self.expected), _ONE_FLIP)
         if sum(self.causes[excuse] for excuse in _UNSEEN) > drift:
             return _UNSEEN, f" At {self.tolerance.name}, drift may change {drift:,}."
+        if (lost := sum(image.lost for image in self.images)) > self.tolerance.lost * self.expected:
+            return ("allowance",), f" One side lacks {lost:,} confident object(s) altogether."
         if self.causes["allowance"] > allowance:
             return ("allowance",), f" At {self.tolerance.name}, {allowance:,} may differ with no cause seen."
         return (), ""
 
 
-def with_excuses_changed(image: ImageParity, old: Collection[Excuse], new: Excuse | None) -> ImageParity:
-    differences = (d.model_copy(update={"excuse": new}) if d.excuse in old else d for d in image.differences)
+def _without(image: ImageParity, excuses: Collection[Excuse]) -> ImageParity:
+    differences = (d.model_copy(update={"excuse": None}) if d.excuse in excuses else d for d in image.differences)
     return image.model_copy(update={"differences": tuple(differences)})
 
 

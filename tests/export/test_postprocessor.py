@@ -57,17 +57,18 @@ def test_hard_inputs_give_the_references_boxes_at_any_size(dialect):
     matches()
 
 
+UNUSUAL = {
+    "large-k": small_spec(pre_nms_top_n=6000, post_nms_top_n=5500, fpn_post_nms_top_n=5500),
+    "no-top-k": small_spec(
+        "mmdetection", pre_nms_top_n=0, min_size=-1, box_weights=[10, 10, 5, 5], box_means=[0.1, 0, 0, 0.2]
+    ),
+    "no-nms": small_spec("maskrcnn-benchmark", nms_thresh=0, aspect_ratios=[[1], [0.5, 2], [1, 2, 3]]),
+    "few-survive": small_spec(nms_thresh=0.05, score_thresh=0.6, anchor_offset=0.5, pre_nms_top_n=400),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "spec",
-    [
-        small_spec(pre_nms_top_n=6000, post_nms_top_n=5500, fpn_post_nms_top_n=5500),
-        small_spec("mmdetection", pre_nms_top_n=0, min_size=-1, box_weights=[10, 10, 5, 5], box_means=[0.1, 0, 0, 0.2]),
-        small_spec("maskrcnn-benchmark", nms_thresh=0, aspect_ratios=[[1], [0.5, 2], [1, 2, 3]]),
-        small_spec(nms_thresh=0.05, score_thresh=0.6, anchor_offset=0.5, pre_nms_top_n=400),
-    ],
-    ids=["large-k", "no-top-k", "no-nms", "few-survive"],
-)
+@pytest.mark.parametrize("spec", UNUSUAL.values(), ids=UNUSUAL)
 def test_unusual_settings_match(spec):
     for kind in ("ties", "empty-then-full"):
         check(hard_case(spec, kind, size=(448, 448)))

@@ -8,10 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export.operators import ABSENT, divide, pad_absent, size_table, take, top_k
+from rpnkit.export.operators import ABSENT, TENSORRT_MAX_K, divide, pad_absent, size_table, top_k, top_k_of_many
 from rpnkit.reference.boxes import clip_limits, decode_and_test
 from rpnkit.reference.proposals import anchor_steps, is_eligible
 from rpnkit.spec import ProposalSpec
+
+# These choose between two exact ways to rank a level, whose size is not known while tracing.
+_USUAL_PIXELS = 800 * 1344
+_MANY = 32  # anchors for each one taken
 
 
 def candidates_per_level(spec: ProposalSpec, objectness: Sequence[Tensor]) -> Any:
@@ -44,10 +48,16 @@ class SelectCandidates(nn.Module):
             boxes, logits = self._decode(logits, torch.arange(count) * (logits > ABSENT).long(), rest)
             per_level = list(logits.unbind(1))
         if spec.top_k is not None:
-            ranked = [top_k(t, spec.top_k, self.plain) for t in per_level]
+            ranked = [self._rank(level, t, spec.top_k) for level, t in enumerate(per_level)]
             logits, indices = (torch.stack(parts, 1) for parts in zip(*ranked, strict=True))
             boxes, logits = self._decode(logits, indices, rest)
         return torch.where((logits > ABSENT).unsqueeze(2), boxes, 0.0).transpose(2, 3), logits
+
+    def _rank(self, level: int, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        usual_anchors = self.spec.anchors_per_cell[level] * _USUAL_PIXELS / self.spec.strides[level] ** 2
+        if usual_anchors > _MANY * k and k <= TENSORRT_MAX_K:
+            return top_k_of_many(logits, k)
+        return top_k(logits, k, self.plain)
 
     def _decode(self, logits: Tensor, indices: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Boxes [N, L, 4, K] of the anchors at `indices` [N, L, K], and `logits` without those that fail.
@@ -67,7 +77,8 @@ class SelectCandidates(nn.Module):
         shift = torch.stack([(cell - y * columns) * step_x, y * step_y] * 2, 2).float()
         table = torch.tensor(np.concatenate([spec.cell_anchors(level) for level in range(spec.levels)]).T.tolist())
         first = torch.tensor(np.cumsum([0, *spec.anchors_per_cell[:-1]]).tolist()).unsqueeze(1)
-        anchors = take(table, kind + first, 1).permute(1, 2, 0, 3) + shift
+        corners = (kind + first).unsqueeze(2) + (torch.arange(4) * table.shape[1]).unsqueeze(1)
+        anchors = table.flatten().gather(0, corners.flatten()).reshape_as(shift) + shift
 
         plane = rows * columns
         offsets = (4 * kind * plane + cell).unsqueeze(2) + (torch.arange(4) * plane).unsqueeze(2)

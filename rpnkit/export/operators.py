@@ -33,6 +33,21 @@ def top_k(scores: Tensor, k: int, plain: bool = False) -> tuple[Tensor, Tensor]:
     return best, indices * (best > ABSENT).long()
 
 
+def top_k_of_many(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`top_k` where n is far above `k`, in about half the time on a CPU.
+
+    ONNX Runtime starts a heap with the first k scores, and pays for each that it replaces. So those are made a
+    lower bound on the k-th score: k group maxima are k different scores.
+    """
+    groups = 3 * k + 1  # odd, so that a group is not one column of the grid
+    rows = scores.shape[1] // groups + 1
+    maxima = pad_absent(scores, rows * groups - scores.shape[1]).unflatten(1, (rows, groups)).amax(1)
+    bound = maxima.topk(k, sorted=False).values.amin(1, keepdim=True).clamp(max=1e30)
+    below = bound - (bound.abs() + 1) * 1e-6  # strictly, or it would win the ties
+    best, indices = torch.cat([below.expand(-1, k), scores], 1).topk(k)
+    return best, (indices - k) * (best > ABSENT).long()
+
+
 def divide(indices: Tensor, by: Tensor | int) -> Tensor:
     """`indices // by` for indices of 0 or more, as one operator; PyTorch's own adds eight for the signs."""
     divisor = torch.tensor(by) if isinstance(by, int) else by

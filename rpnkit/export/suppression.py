@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from rpnkit.export.block_nms import block_nms
-from rpnkit.export.operators import ABSENT, gather_boxes, non_max_suppression, top_k
+from rpnkit.export.operators import ABSENT, gather_boxes, non_max_suppression, pad_absent, top_k
 from rpnkit.export.tracing import is_tracing, repeat
 from rpnkit.reference.boxes import with_iou_offset
 from rpnkit.spec import ProposalSpec
 
 # These steer only how much work is done, never the result.
 _DEEPEST_CUT = 8  # in output sizes; past it, all candidates are read
-_SURVIVAL_EXPONENT = 0.93  # on real heads, survivors grow about as the candidates read, to this power
-_MARGIN = 1.08  # reading too little costs a whole further pass
+_CUTS = 128  # to choose from, for each output size of depth
+_MARGIN = 1.18  # reading too little costs a whole further pass
 
 
 class SuppressLevels(nn.Module):
@@ -38,8 +38,9 @@ class SuppressLevels(nn.Module):
         if self.method == "native" or spec.levels == 1 or not is_tracing():
             return self._suppress(boxes, logits)
         depth = min(_DEEPEST_CUT * spec.output_size, spec.levels * (spec.top_k or spec.output_size * _DEEPEST_CUT))
-        cuts = torch.cat([top_k(logits.flatten(1), depth)[0], logits.new_full((logits.shape[0], 1), ABSENT)], 1)
-        first = logits.new_full((logits.shape[0], 1), min(spec.output_size, depth))
+        step = min(-(-spec.output_size // _CUTS), depth)
+        cuts = pad_absent(top_k(logits.flatten(1)[:, step // 2 :: step], depth // step)[0], 1)
+        first = logits.new_full((logits.shape[0], 1), min(spec.output_size // (2 * step) + 1, depth // step))
         return repeat(self._suppress_above_cut, [first, logits], [boxes, logits, cuts])[1]
 
     def _suppress(self, boxes: Tensor, logits: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ class SuppressLevels(nn.Module):
     def _suppress_above_cut(
         self, read: Tensor, _: Tensor, boxes: Tensor, logits: Tensor, cuts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """NMS on each image's best `read` candidates, and how many to read next if too few survive.
+        """NMS on each image's candidates above its cut number `read`, and the next cut if too few survive.
 
         No box depends on a lower one, so once the output is full the rest do not matter. NMS is quadratic, which
         makes a small first pass nearly free, and its survival rate predicts the cut.
@@ -60,7 +61,7 @@ class SuppressLevels(nn.Module):
         kept = self._suppress(boxes, torch.where(logits > cut.unsqueeze(2), logits, ABSENT))
         survivors = (kept > ABSENT).float().flatten(1).sum(1, keepdim=True)
         short = (survivors < self.spec.output_size) & (cut > ABSENT)
-        growth = _MARGIN * (self.spec.output_size / survivors.clamp(min=0.01)) ** (1 / _SURVIVAL_EXPONENT)
+        growth = _MARGIN * self.spec.output_size / survivors.clamp(min=0.01)
         read = torch.where(short, (read * growth).ceil().clamp(max=cuts.shape[1] - 1), read)
         return short.float().sum() > 0.5, read, kept
 

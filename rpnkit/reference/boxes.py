@@ -51,7 +51,7 @@ def decode_and_test(
     """
     boxes = decode(anchors, deltas, coding, dim)
     # Tested before the clip, and on the deltas too, because not every backend's clamp passes a NaN on.
-    broken = deltas.isnan() | (boxes - boxes if coding.dialect.drops_non_finite else boxes).isnan()
+    broken = deltas.isnan() | (~(boxes.abs() < torch.inf) if coding.dialect.drops_non_finite else boxes.isnan())
     boxes = torch.minimum(boxes.clamp(min=0), limits)
     broken_low, broken_high = broken.split(2, dim)
     passes = ~(broken_low | broken_high)

@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 
 from rpnkit.cli.console import note, track
 from rpnkit.cli.options import Device, ModelArgument
+from rpnkit.errors import InputError
 from rpnkit.files import check_outputs
 
 _LOCAL = "local"
@@ -56,13 +57,17 @@ def _run_here(
     from rpnkit.runtime.drawing import drawing_path
     from rpnkit.runtime.photos import find_photos
     from rpnkit.runtime.pipeline import detect_photos, load_for_photos
-    from rpnkit.runtime.results import Row, write_results
+    from rpnkit.runtime.results import Row, sharing_an_id, write_results
     from rpnkit.runtime.sidecar import sidecar_path
 
+    if uri := next((word for word in (*paths, output) if "://" in word), None):
+        raise InputError(f"{uri} is not on this machine. Add --ray, which reads and writes such paths.")
     photos = find_photos(paths)
     drawings = [drawing_path(draw, photo.name) for photo in photos] if draw is not None else []
     files = (photo.path for photo in photos if isinstance(photo.path, Path))
     check_outputs([output, *drawings], [path, sidecar_path(path), *files])
+    if pair := sharing_an_id(photo.name for photo in photos):
+        note(f"Warning: {' and '.join(pair)} get the same image_id. Tell their results apart by file_name.")
     failures = 0
 
     def rows() -> Iterator[list[Row]]:
@@ -72,6 +77,8 @@ def _run_here(
                 note(result.error)
                 failures += 1
             yield result.rows
+        if failures == len(photos):
+            raise InputError(f"No photo has results, so {output} was not written.")
 
     with load_for_photos(path, device, len(photos)) as model:
         start = time.perf_counter()
@@ -94,6 +101,8 @@ def _run_on_ray(
 ) -> int:
     from rpnkit.runtime.scale_out import run_on_ray
 
+    if address and Path(address).exists():
+        raise InputError(f"--ray took the path {address} for a cluster's address. Put --ray after the photos.")
     summary = run_on_ray(
         model,
         paths,

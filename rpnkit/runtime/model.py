@@ -11,7 +11,7 @@ from rpnkit.runtime.detections import Detections
 from rpnkit.runtime.inputs import checked_feeds
 from rpnkit.runtime.onnx_runner import OnnxRunner
 from rpnkit.runtime.postprocessing import postprocess
-from rpnkit.runtime.preprocessing import Batch, Pixels, iter_batches
+from rpnkit.runtime.preprocessing import Batch, Pixels, check_batch_size, iter_batches
 from rpnkit.runtime.runner import Outputs, Runner, Timings
 from rpnkit.runtime.sidecar import is_engine, read_sidecar
 from rpnkit.spec import ModelSpec
@@ -56,6 +56,7 @@ class Model:
         """`wanted`, checked, or else the default: an engine's largest batch, and 1 for an ONNX file."""
         if wanted is None:
             return self.max_batch or 1
+        check_batch_size(wanted)
         if self.max_batch and wanted > self.max_batch:
             raise InputError(
                 f"The batch size is {wanted}, but this engine takes at most {self.max_batch}. "

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
@@ -28,6 +29,15 @@ _FORMATS = {
 }
 # A phone's HEIC cannot be read, but is listed so that it is named rather than passed over.
 _SUFFIXES = {".heic", ".heif"}.union(*_FORMATS.values())
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,12 +95,21 @@ def read_photo(source: StrPath | BinaryIO, name: str | None = None) -> Pixels:
         # Only these decoders see the file: some of Pillow's others start programs.
         with Image.open(source, formats=[known for known in _FORMATS if known in Image.OPEN]) as image:
             check_image_size("it", image.height, image.width)
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
+            return _as_rgb(_upright(image))
     except Image.UnidentifiedImageError as error:
         raise InputError(f"Cannot read {shown}: it is damaged, or not one of {', '.join(_FORMATS)}.") from error
     except Exception as error:  # on a damaged file the decoders raise OSError, SyntaxError, ValueError and more
         raise InputError(f"Cannot read {shown}: {error}") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the tags back, and so fails on any odd one that a camera left."""
+    image.load()  # which turns a TIFF by itself, and drops its tag
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # a viewer shows such a photo as it is stored
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Pixels:

@@ -36,8 +36,7 @@ def iter_batches(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | No
     """The batches of `preprocess`, each made only when it is asked for."""
     recipe = recipe_of(spec)
     batch_size = limits.MAX_BATCH if batch_size is None else batch_size
-    if not 1 <= batch_size <= limits.MAX_BATCH:
-        raise InputError(f"The batch size is {batch_size}, but must be 1 to {limits.MAX_BATCH}.")
+    check_batch_size(batch_size)
     photos = [_checked(photo, position) for position, photo in enumerate(photos)]
     sizes = [resized_size(recipe, photo.shape[:2]) for photo in photos]
     groups = defaultdict(list)
@@ -89,6 +88,11 @@ def padded_size(recipe: PreprocessSpec, size: Size) -> Size:
     height, width = (side + -side % recipe.size_divisible for side in size)
     check_image_size("After resizing, the photo", height, width)
     return height, width
+
+
+def check_batch_size(batch_size: int) -> None:
+    if not 1 <= batch_size <= limits.MAX_BATCH:
+        raise InputError(f"The batch size is {batch_size}, but must be 1 to {limits.MAX_BATCH}.")
 
 
 def check_image_size(subject: str, height: int, width: int) -> None:

@@ -21,6 +21,15 @@ def image_id(file_name: str) -> int | str:
     return int(stem) if stem.isascii() and stem.isdigit() else file_name
 
 
+def sharing_an_id(file_names: Iterable[str]) -> tuple[str, str] | None:
+    """The first two photos that get one `image_id`, such as `day/1.jpg` and `night/1.jpg`."""
+    first: dict[int | str, str] = {}
+    for name in file_names:
+        if (other := first.setdefault(image_id(name), name)) != name:
+            return other, name
+    return None
+
+
 def coco_rows(spec: ModelSpec, detections: Detections, file_name: str) -> list[Row]:
     """A row for each detection; `bbox` is x, y, width and height in the photo's pixels."""
     if not all(

@@ -255,7 +255,10 @@ class IExecutionContext:
             self._tensor(name)[...] = array
 
     def _tensor(self, name):
-        shape, dtype = tuple(self.get_tensor_shape(name)), self._engine._real.nptype(self._engine.get_tensor_dtype(name))
+        shape, dtype = (
+            tuple(self.get_tensor_shape(name)),
+            self._engine._real.nptype(self._engine.get_tensor_dtype(name)),
+        )
         return self._driver.memory(self._addresses[name], 4 * math.prod(shape)).view(dtype).reshape(shape)
 
 

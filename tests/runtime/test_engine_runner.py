@@ -53,7 +53,9 @@ def check(model, case):
     return outputs
 
 
-@pytest.mark.parametrize(("lowering", "toolkit"), [("fused", "tensorrt"), ("merge", "tensorrt"), ("plain", "tensorrt_rtx")])
+@pytest.mark.parametrize(
+    ("lowering", "toolkit"), [("fused", "tensorrt"), ("merge", "tensorrt"), ("plain", "tensorrt_rtx")]
+)
 def test_each_call_gets_its_own_answer_and_only_fused_is_captured(engine, driver, lowering, toolkit):
     with load(engine(lowering=lowering, toolkit=toolkit)) as model:
         assert (model.backend, model.device, model.lowering, model.max_batch) == ("tensorrt", "cuda:0", lowering, 4)
@@ -133,7 +135,9 @@ def test_an_input_outside_the_profile_is_refused_and_the_engine_goes_on(engine, 
 
 def test_photos_are_batched_within_the_profile(engine, tmp_path):
     toy = toy_detector(tmp_path / "toy.onnx")
-    photos = [np.full((*size, 3), 130 + 9 * n, np.uint8) for n, size in enumerate([(40, 60)] * 6 + [(900, 9), (9, 900)])]
+    photos = [
+        np.full((*size, 3), 130 + 9 * n, np.uint8) for n, size in enumerate([(40, 60)] * 6 + [(900, 9), (9, 900)])
+    ]
     with load(engine(toy)) as model, load(toy) as expected:
         for found, wanted in zip(model.detect(photos), expected.detect(photos), strict=True):
             np.testing.assert_array_equal(found.boxes, wanted.boxes)

@@ -54,7 +54,9 @@ def test_eight_threads_get_their_own_answers(model):
     ],
 )
 def test_inputs_may_have_any_float_type_and_layout(model, convert):
-    feeds = {name: array.astype(np.float16).astype(array.dtype) for name, array in hard_case(SPEC, "plain").feeds.items()}
+    feeds = {
+        name: array.astype(np.float16).astype(array.dtype) for name, array in hard_case(SPEC, "plain").feeds.items()
+    }
     np.testing.assert_equal(model.infer({name: convert(array) for name, array in feeds.items()}), model.infer(feeds))
 
 
@@ -65,7 +67,7 @@ def test_inputs_may_have_any_float_type_and_layout(model, convert):
         (lambda f: {n.replace("deltas_1", "delta_1"): a for n, a in f.items()}, "'delta_1'. Did you mean 'deltas_1'"),
         (lambda f: {n: a for n, a in f.items() if n != "image_sizes"}, "'image_sizes' is missing"),
         (lambda f: f | {"objectness_3": f["objectness_2"]}, "only 3 level"),
-        (lambda f: f | {"deltas_0": f["deltas_0"].transpose(0, 2, 3, 1)}, "channels-last"),
+        (lambda f: f | {"deltas_1": f["deltas_1"].transpose(0, 2, 3, 1)}, "channels-last"),
         (lambda f: f | {"deltas_0": f["deltas_0"].astype(int)}, "deltas_0 is int64"),
         (lambda f: f | {"deltas_0": OnGpu(f["deltas_0"])}, "is on a GPU"),
         (lambda f: f | {"image_sizes": [[0, 5], [5, 5]]}, "whole numbers from 1"),

@@ -1,8 +1,9 @@
 import io
+import struct
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from rpnkit.errors import InputError
 from rpnkit.runtime.photos import find_photos, read_photo
@@ -43,13 +44,23 @@ def test_a_cmyk_jpeg_is_not_inverted(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
-def test_a_photo_is_turned_upright(kind, orientation, turns):
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_upright(kind, orientation):
     exif, tagged, plain = Image.Exif(), io.BytesIO(), io.BytesIO()
     exif[0x0112] = orientation
     PICTURE.save(tagged, kind, exif=exif)
     PICTURE.save(plain, kind)
-    np.testing.assert_array_equal(read_photo(tagged), np.rot90(read_photo(plain), turns))
+    stored = Image.fromarray(read_photo(plain))
+    stored.info["exif"] = exif.tobytes()
+    np.testing.assert_array_equal(read_photo(tagged), ImageOps.exif_transpose(stored))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_faulty_exif_tags_do_not_lose_a_photo(kind):
+    resolution_as_text = struct.pack("<4sIH HHII HHI4s I", b"II*", 8, 2, 0x112, 3, 1, 6, 0x11A, 2, 3, b"72", 0)
+    for exif, shape in ((resolution_as_text, (20, 12, 3)), (b"not tags", (12, 20, 3))):
+        PICTURE.save(file := io.BytesIO(), kind, exif=b"Exif\0\0" + exif)
+        assert read_photo(file).shape == shape
 
 
 def test_what_is_transparent_is_white(tmp_path):

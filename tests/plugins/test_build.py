@@ -1,0 +1,60 @@
+"""Real engines, built by TensorRT-RTX, which needs no GPU. None of them is run."""
+
+import hashlib
+from importlib import import_module
+from importlib.util import find_spec
+
+import pytest
+
+from rpnkit.plugins import build_engine
+from rpnkit.runtime import read_spec
+from rpnkit.runtime.sidecar import read_engine
+from rpnkit.spec.dialects import DIALECTS
+from tests.cases import missing, small_spec
+from tests.export.test_postprocessor import UNUSUAL
+from tests.models import exported, exported_detector
+
+
+@pytest.fixture
+def rtx():
+    if not find_spec("tensorrt_rtx"):
+        missing("needs tensorrt-rtx")
+    return import_module("tensorrt_rtx")
+
+
+def check_builds(rtx, model, folder):
+    result = build_engine(model, folder / "model.plan", lowering="plain", save_onnx=folder / "lowered.onnx")
+    engine, sidecar = read_engine(folder / "model.plan")
+    assert result.warnings == () and len(engine) > 100_000 and sidecar.sha256 == hashlib.sha256(engine).hexdigest()
+    assert (sidecar.model, sidecar.lowering, sidecar.profile) == (read_spec(model), "plain", result.profile)
+
+    # The runner sizes its buffers from the input shapes alone, and keeps every input on the GPU.
+    builder = rtx.Builder(logger := rtx.Logger(rtx.Logger.ERROR))
+    parser = rtx.OnnxParser(network := builder.create_network(0), logger)
+    assert parser.parse_from_file(str(folder / "lowered.onnx"))
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    assert [output.name for output in outputs] == sidecar.model.output_names
+    assert all(side > 0 for output in outputs for side in tuple(output.shape)[1:])
+    assert not any(network.get_input(index).is_shape_tensor for index in range(network.num_inputs))
+
+
+def test_a_post_processor_builds(rtx, tmp_path):
+    check_builds(rtx, exported(small_spec()), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_dialect_builds(rtx, dialect, tmp_path):
+    check_builds(rtx, exported(small_spec(dialect)), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["large-k", "no-top-k", "no-nms"])  # the first is past TensorRT's TopK and its NMS
+def test_unusual_settings_build(rtx, name, tmp_path):
+    check_builds(rtx, exported(UNUSUAL[name]), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}], ids=["fp32", "fp16"])
+def test_a_whole_mask_detector_builds(rtx, options, tmp_path):
+    check_builds(rtx, exported_detector(**options), tmp_path)

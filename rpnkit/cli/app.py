@@ -1,5 +1,6 @@
 """The `rpnkit` command: its subcommands, and how errors and signals become exit statuses."""
 
+import io
 import re
 import signal
 import sys
@@ -65,12 +66,16 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     # An exception unwinds the stack, which removes half-written files; the default action would not.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     try:
         app(_repeat_options(arguments), prog_name="rpnkit", obj=["rpnkit", *arguments])
     except RpnkitError as error:
         note(f"Error: {error}")
     except OSError as error:
         note(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
+    except ImportError as error:  # `require` names a missing extra; this is an installation that is broken
+        note(f"Error: A package does not load ({error}). In rpnkit's folder, run: pip install '.[cpu,export]'")
     except MemoryError:
         note("Error: Out of memory. Use smaller inputs or a smaller batch.")
     except Exception:

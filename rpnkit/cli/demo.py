@@ -17,8 +17,9 @@ def demo(
     """Deploy a post-processor on the bundled sample of real head outputs."""
     from rpnkit.evaluate import deployment
     from rpnkit.evaluate.demo import open_sample
+    from rpnkit.evaluate.deployment_plan import DeployOptions
     from rpnkit.evaluate.stopwatch import TimingOptions
 
     timing = TimingOptions.of(threads=threads)
-    chosen = deployment.DeployOptions(require_tensorrt=bool(require), device=device, timing=timing, command=context.obj)
+    chosen = DeployOptions(require_tensorrt=bool(require), device=device, timing=timing, command=context.obj)
     bench.conclude(deployment.deploy(*open_sample(), output, chosen, console), [])

@@ -65,12 +65,13 @@ def deploy(
     from rpnkit.evaluate import deployment, references
     from rpnkit.evaluate.accuracy import MAX_DROP
     from rpnkit.evaluate.deployment_engines import EngineOptions
+    from rpnkit.evaluate.deployment_plan import DeployOptions, deployed_spec
     from rpnkit.evaluate.stopwatch import TimingOptions
     from rpnkit.runtime.sidecar import is_engine
 
     if annotations is None:
         options.refuse_unused("without --annotations", {"--images": images, "--max-drop": max_drop is not None})
-    chosen = deployment.DeployOptions(
+    chosen = DeployOptions(
         precision=precision or "fp32",
         inline=inline,
         engines=EngineOptions(lowering, tuple(shape or ()), image_size, max_batch),
@@ -94,12 +95,12 @@ def deploy(
     if Path(source).suffix.lower() == ".onnx" or is_engine(source):
         exporting = {"--precision": precision, "--proposals-only": proposals_only, "--inline": inline}
         options.refuse_unused("on a file that is exported already", {**exporting, "--random-weights": random_weights})
-        spec = deployment.deployed_spec(source, chosen.precision)
+        spec = deployed_spec(source, chosen.precision)
         expected = verify.open_reference(spec, data, reference, weights, overrides, class_names)
         report = deployment.deploy(source, expected, output, chosen, console)
     else:
         opened = options.open_source(source, weights, overrides, class_names, proposals_only, random_weights)
-        spec = deployment.deployed_spec(opened, chosen.precision)
+        spec = deployed_spec(opened, chosen.precision)
         if reference is None:
             expected = references.open_reference(spec, data or (), source, lambda: opened)
         else:

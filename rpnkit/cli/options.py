@@ -41,7 +41,7 @@ Data = Annotated[
     Option("--data", metavar="PATH...", help="Photos, or .safetensors / .npz head outputs: files or folders."),
 ]
 Device = Annotated[str | None, Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.")]
-Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, help="CPU threads for the model.")]
+Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, max=1024, help="CPU threads for the model.")]
 JsonReport = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")]
 HtmlReport = Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one HTML page.")]
 

@@ -56,15 +56,15 @@ class Baseline(Record):
             raise InputError(f"The baseline {path} holds no timings. {_AGAIN}")
         return baseline.model_copy(update={"models": timed})
 
-    def has(self, backend: str) -> bool:
-        return any(entry.backend == backend for entry in self.models)
+    def covers(self, path: StrPath) -> bool:
+        return any(entry.backend == _backend(path) for entry in self.models)
 
     def check(
         self, path: StrPath, device: str, spec: ModelSpec, workload: Workload, batches: list[int], machine: Environment
     ) -> None:
         """Raise unless the baseline's times can be compared with those about to be taken of `path`."""
         name = str(path)
-        entry = self._entry(name, "tensorrt" if is_engine(path) else "onnxruntime")
+        entry = self._entry(name, _backend(path))
         assert entry.workload is not None
         old = _conditions(entry.latency[0].device, entry.spec, entry.workload, self.environment)
         new = _conditions(device, spec, workload, machine)
@@ -101,6 +101,10 @@ class Baseline(Record):
             timed = ", ".join(f"{entry.name} ({entry.backend})" for entry in self.models)
             raise InputError(f"The baseline has no timings for {name} ({backend}), only for {timed}. {_AGAIN}")
         return found[0]
+
+
+def _backend(path: StrPath) -> str:
+    return "tensorrt" if is_engine(path) else "onnxruntime"
 
 
 def _conditions(device: str, spec: ModelSpec, workload: Workload, machine: Environment) -> dict[str, Any]:

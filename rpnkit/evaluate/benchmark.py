@@ -8,7 +8,7 @@ from rpnkit.errors import InputError
 from rpnkit.evaluate.baseline import Baseline, gate_verdict
 from rpnkit.evaluate.environment import describe_environment
 from rpnkit.evaluate.report import ModelReport, Report, Step
-from rpnkit.evaluate.report_text import figure
+from rpnkit.evaluate.report_text import latency_sentence
 from rpnkit.evaluate.samples import DataFile, Sample, read_sample
 from rpnkit.evaluate.stopwatch import NOT_WANTED, Stopwatch, TimingOptions
 from rpnkit.evaluate.workload import choose_images, made_up_photo, made_up_tensors
@@ -81,14 +81,8 @@ def bench(
         pytorch=list(stopwatch.pytorch.values()),
         baseline=comparisons,
         environment=machine,
-        command=command,
+        command=list(command),
     )
-
-
-def latency_sentence(model: ModelReport) -> str:
-    first = model.latency[0]
-    against = f", {first.speedup:.1f}x PyTorch's speed" if first.speedup else ""
-    return f"{model.name} takes {figure(first.p50_ms)} ms at batch {first.batch} on {first.device}{against}."
 
 
 def _takes(spec: ModelSpec) -> object:

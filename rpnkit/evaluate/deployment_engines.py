@@ -33,13 +33,15 @@ class EngineOptions:
         return replace(self, shapes=[f"{name}:{spell(shape)}" for shapes in listed for name, shape in shapes.items()])
 
 
-def check_fits(profile: Profile, name: str, shapes: Shapes) -> None:
-    if wrong := _outside(profile, shapes):
-        raise InputError(
-            f"{name} gives {wrong} as {spell(shapes[wrong])}, outside the engines' range of {spell(profile[wrong].min)} "
-            f"to {spell(profile[wrong].max)}, so they could not be verified on it. Change --image-size, --shape or "
-            "--max-batch, or give data of that size."
-        )
+def check_fits(profile: Profile, data: dict[str, Shapes]) -> None:
+    """Raise unless the engines will take each of the `data`, by name."""
+    for name, shapes in data.items():
+        if wrong := _outside(profile, shapes):
+            found, low, high = map(spell, (shapes[wrong], profile[wrong].min, profile[wrong].max))
+            raise InputError(
+                f"{name} gives {wrong} as {found}, outside the engines' range of {low} to {high}, so they could not "
+                "be verified on it. Change --image-size, --shape or --max-batch, or give data of that size."
+            )
 
 
 def _outside(profile: Profile, shapes: Shapes) -> str | None:

@@ -33,7 +33,7 @@ class Timing(Record):
     machine_speed: Positive  # sorts of a fixed array a second, between the rounds
     speedup: float | None = None  # PyTorch's p50 on the same device, over this one
     parts_ms: dict[str, float] = Field(default_factory=dict)  # each part's median
-    samples_ms: tuple[float, ...] = ()  # every run, or evenly spaced ones
+    samples_ms: list[float] = Field(default_factory=list)  # every run, or evenly spaced ones
 
 
 @dataclass

@@ -19,10 +19,12 @@ from rpnkit.runtime.model import gpu_index
 from rpnkit.spec import ModelSpec
 from rpnkit.spec.record import FormatVersion, Record
 
+Status = Literal["done", "failed", "not run"]
+
 
 class Step(Record):
     name: str
-    status: Literal["done", "failed", "not run"]
+    status: Status
     detail: str = ""
     seconds: float | None = None
 
@@ -30,7 +32,7 @@ class Step(Record):
 class Workload(Record):
     """What a model was timed on."""
 
-    inputs: tuple[str, ...]
+    inputs: list[str]
     made_up: bool
     photo_size: tuple[int, int] | None  # before resizing
     shapes: dict[str, tuple[int, ...]]  # of the model's inputs, at batch 1
@@ -48,14 +50,14 @@ class ModelReport(Record):
     spec: ModelSpec
     parity: Parity | None = None
     workload: Workload | None = None
-    latency: tuple[Timing, ...] = ()  # by rising batch size
+    latency: list[Timing] = Field(default_factory=list)  # by rising batch size
     stages_ms: dict[str, float] = Field(default_factory=dict)  # inside the model, from ONNX Runtime's profiler
 
     @classmethod
     def of(cls, path: StrPath, spec: ModelSpec, lowering: str | None, device: str | None, **rest: Any) -> "ModelReport":
         """The entry for a file. Only an engine has a `lowering`."""
         backend = "tensorrt" if lowering else "onnxruntime"
-        named = {"name": Path(path).name, "file": str(path), "size": Path(path).stat().st_size} | rest
+        named: dict[str, Any] = {"name": Path(path).name, "file": str(path), "size": Path(path).stat().st_size} | rest
         return cls(sha256=sha256(path), backend=backend, lowering=lowering, device=device, spec=spec, **named)
 
 
@@ -77,14 +79,14 @@ class Report(Record):
     kind: Literal["verify", "bench", "deploy"]
     passed: bool
     verdict: str
-    notes: tuple[str, ...] = ()
-    steps: tuple[Step, ...] = ()
-    models: tuple[ModelReport, ...]
-    pytorch: tuple[Timing, ...] = ()  # on each device
+    notes: list[str] = Field(default_factory=list)
+    steps: list[Step] = Field(default_factory=list)
+    models: list[ModelReport]
+    pytorch: list[Timing] = Field(default_factory=list)  # on each device
     accuracy: AccuracyReport | None = None
-    baseline: tuple[Comparison, ...] = ()
+    baseline: list[Comparison] = Field(default_factory=list)
     environment: Environment
-    command: tuple[str, ...] = ()
+    command: list[str] = Field(default_factory=list)
     created: str = Field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
 
     def to_json(self) -> str:
@@ -104,7 +106,7 @@ def verify_report(path: StrPath, model: Model, parity: Parity, command: Sequence
         verdict=parity.verdict,
         models=[ModelReport.of(path, model.spec, model.lowering, model.device, parity=parity)],
         environment=describe_environment(gpu_index(path, model.device)),
-        command=command,
+        command=list(command),
     )
 
 

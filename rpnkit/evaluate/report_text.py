@@ -24,6 +24,12 @@ def step_line(step: Step) -> str:
     return f"{step.status:<9}{step.name}{took}: {step.detail}"
 
 
+def latency_sentence(model: ModelReport) -> str:
+    first = model.latency[0]
+    against = f", {first.speedup:.1f}x PyTorch's speed" if first.speedup else ""
+    return f"{model.name} takes {figure(first.p50_ms)} ms at batch {first.batch} on {first.device}{against}."
+
+
 def latency_lines(report: Report) -> list[str]:
     """A line for each model and batch size, with its parts; then PyTorch's, and the comparison with a baseline."""
     lines = []

@@ -78,7 +78,7 @@ class Stopwatch:
             threads=self.options.threads,
         )
 
-    def time(self, models: Sequence[tuple[Model, Sequence[int]]]) -> list[tuple[Timing, ...]]:
+    def time(self, models: Sequence[tuple[Model, Sequence[int]]]) -> list[list[Timing]]:
         """Each model at each of its batch sizes. PyTorch takes its turn at batch 1, once on each device."""
         found: list[list[Timing]] = [[] for _ in models]
         for batch in sorted({size for _, sizes in models for size in sizes}):
@@ -92,7 +92,7 @@ class Stopwatch:
                 found[number].append(
                     timing.replace(speedup=round(rival.p50_ms / timing.p50_ms, 3)) if rival else timing
                 )
-        return [tuple(timings) for timings in found]
+        return found
 
     def stages(self, path: StrPath, model: Model) -> dict[str, float]:
         """The time inside `model`, by stage, where it can be seen: in ONNX Runtime on the CPU."""
@@ -105,7 +105,7 @@ class Stopwatch:
     def pytorch_step(self) -> Step:
         if self.pytorch:
             return Step(name="time PyTorch", status="done", detail=f"On {' and '.join(self.pytorch)}, at batch 1.")
-        reason = self.original if isinstance(self.original, str) else "This PyTorch cannot use the GPU."
+        reason = self.original if isinstance(self.original, str) else "No model was timed on a device that it can use."
         return Step(name="time PyTorch", status="not run", detail=reason)
 
     def _contestant(self, model: Model, batch: int) -> Contestant:

@@ -16,7 +16,7 @@ _MOST_TICKS = 7
 class Series:
     name: str
     colour: str  # a class of the style sheet
-    timings: tuple[Timing, ...]
+    timings: list[Timing]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Axis:
 def series_of(report: Report) -> list[Series]:
     timed = [model for model in report.models if model.latency]
     ours = [Series(model.name, f"series-{number % 4}", model.latency) for number, model in enumerate(timed)]
-    return [*ours, *(Series("PyTorch", "series-pytorch", (timing,)) for timing in report.pytorch)]
+    return [*ours, *(Series("PyTorch", "series-pytorch", [timing]) for timing in report.pytorch)]
 
 
 def latency_axis(series: list[Series]) -> Axis:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from string import digits
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +23,8 @@ def plugin_launches(spec: ModelSpec) -> dict[str, Launch]:
 
 def _chains(spec: ModelSpec) -> dict[str, dict[str, Launch]]:
     chains = {
-        "proposals": proposal_chain(spec.proposals, spec.kind != "postprocessor"),
+        "proposals": proposal_chain(spec.proposals, False),
+        "image_proposals": proposal_chain(spec.proposals, True),
         "merge": merge_chain(spec.proposals),
         "box": pooling_chain(spec.box_pooling) if spec.box_pooling else (),
         "detections": detection_chain(spec.detections) if spec.detections else (),
@@ -45,8 +47,8 @@ def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
         match node.op_type:
             case "MergeLevels" if fused:
                 source = _producer(node.inputs[0])
-                stage, outputs = "proposals", _PROPOSAL_OUTPUTS
                 inputs = [*head_names(spec.proposals.levels), "image_sizes", "images"][: len(source.inputs)]
+                stage, outputs = "image_proposals" if "images" in inputs else "proposals", _PROPOSAL_OUTPUTS
             case "MergeLevels":
                 stage, inputs, outputs = "merge", ["candidate_boxes", "candidate_scores"], _PROPOSAL_OUTPUTS
             case "MultiLevelRoiAlign":
@@ -57,7 +59,7 @@ def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
                 inputs = ["proposals", "proposal_counts", "class_logits", "box_deltas", "image_sizes"]
             case _:
                 continue
-        values = {name: _before_widening(value) for name, value in zip(inputs, source.inputs, strict=True)}
+        values = _before_widening({name: value for name, value in zip(inputs, source.inputs, strict=True) if value})
         graph.insert_before(node, list(_chain_nodes(stage, chains[stage], values)))
         ir.convenience.replace_nodes_and_values(graph, node, [node], [], node.outputs, [values[n] for n in outputs])
 
@@ -86,10 +88,15 @@ def _producer(value: ir.Value | None) -> ir.Node:
     return node
 
 
-def _before_widening(value: ir.Value | None) -> ir.Value:
+def _before_widening(values: dict[str, ir.Value]) -> dict[str, ir.Value]:
     """The kernels read float16 themselves, so a cast from it would only be one more pass over memory."""
-    assert value is not None
+    halves = {name: _half_source(value) for name, value in values.items()}
+    # A kernel takes all levels of an input in one type.
+    wide = {name.rstrip(digits) for name, half in halves.items() if half is None}
+    return values | {name: half for name, half in halves.items() if half and name.rstrip(digits) not in wide}
+
+
+def _half_source(value: ir.Value) -> ir.Value | None:
     node = value.producer()
     source = node.inputs[0] if node is not None and node.op_type == "Cast" else None
-    widens = source is not None and (source.dtype, value.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT)
-    return source if source is not None and widens else value
+    return source if source and (source.dtype, value.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT) else None

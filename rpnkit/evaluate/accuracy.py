@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from rpnkit.errors import InputError, require
 from rpnkit.evaluate.accuracy_data import Annotations, ClassMatch, Image, match_classes, read_annotations
 from rpnkit.files import StrPath
+from rpnkit.runtime import read_spec
 from rpnkit.runtime.photos import Photo, read_photo
 from rpnkit.runtime.pipeline import PhotoResult, detect_photos, load_for_photos
 from rpnkit.runtime.preprocessing import recipe_of
@@ -90,17 +91,13 @@ def evaluate_accuracy(
 
     `class_names` is a file that names the model's classes, in place of its own names. `track` shows progress.
     """
-    require("faster_coco_eval", "export", "Scoring accuracy")
+    spec = _with_names(read_spec(model), class_names)
+    found, files, (match, their_match) = check_inputs(
+        spec, reference.spec if reference else None, images, annotations, max_drop
+    )
     from rpnkit.evaluate.accuracy_scores import detection_scores, proposal_scores, unmasked_objects
 
-    if not 0 <= max_drop <= 1:
-        raise InputError(f"--max-drop is {max_drop}, but must be from 0 to 1: AP is a fraction here.")
-    found = read_annotations(annotations)
-    files = annotated_photos(found, images)
     with load_for_photos(model, device, len(files)) as loaded:
-        recipe_of(loaded.spec)
-        spec = _with_names(loaded.spec, class_names)
-        match, their_match = _match_both(spec, reference, found)
         notes = list(match.notes) if match else []
         masks = spec.mask_pooling is not None
         if masks and (lacking := unmasked_objects(found)):
@@ -130,6 +127,18 @@ def evaluate_accuracy(
     return report.replace(passed=not report.drops())
 
 
+def check_inputs(
+    spec: ModelSpec, reference: ModelSpec | None, images: StrPath, annotations: StrPath, max_drop: float
+) -> tuple[Annotations, list[Photo], tuple[ClassMatch | None, ClassMatch | None]]:
+    """All that can be refused before a model runs. Returns the annotations, their photos and both sides' classes."""
+    recipe_of(spec)
+    require("faster_coco_eval", "export", "Scoring accuracy")
+    if not 0 <= max_drop <= 1:
+        raise InputError(f"--max-drop is {max_drop}, but must be from 0 to 1: AP is a fraction here.")
+    found = read_annotations(annotations)
+    return found, annotated_photos(found, images), _match_both(spec, reference, found)
+
+
 def annotated_photos(found: Annotations, folder: StrPath) -> list[Photo]:
     """Where each listed image is. Names saved on Windows are read too."""
     if not Path(folder).is_dir():
@@ -154,17 +163,17 @@ def _with_names(spec: ModelSpec, path: StrPath | None) -> ModelSpec:
 
 
 def _match_both(
-    spec: ModelSpec, reference: "Source | None", found: Annotations
+    spec: ModelSpec, reference: ModelSpec | None, found: Annotations
 ) -> tuple[ClassMatch | None, ClassMatch | None]:
     """The categories of the model's classes and of the reference's. One with no names takes the other's."""
-    if reference and reference.spec.kind != spec.kind:
+    if reference and reference.kind != spec.kind:
         raise InputError(
-            f"The model is a {spec.kind}, but the reference is a {reference.spec.kind}. "
+            f"The model is a {spec.kind}, but the reference is a {reference.kind}. "
             "Give the source that the model was exported from, with its --weights."
         )
     if spec.detections is None:
         return None, None
-    other = reference.spec if reference else spec
+    other = reference or spec
     if other.detections and other.detections.num_classes == spec.detections.num_classes:
         spec = spec.replace(class_names=spec.class_names or other.class_names)
         other = other.replace(class_names=other.class_names or spec.class_names)

@@ -23,6 +23,7 @@ class PhotoResult:
     photo: Photo
     rows: list[Row]
     error: str | None = None  # why the photo has no rows; it names the photo
+    photo_size: tuple[int, int] = (0, 0)  # height and width, once it is read
 
 
 def load_for_photos(path: StrPath, device: str | None, count: int) -> Model:
@@ -67,7 +68,10 @@ def _process(model: Model, photos: list[Photo], batch_size: int, draw: StrPath |
     try:
         pixels = [read_photo(photo.path, photo.name) for photo in photos]
         found = model.detect(pixels, batch_size)
-        results = [PhotoResult(p, coco_rows(model.spec, d, p.name)) for p, d in zip(photos, found, strict=True)]
+        results = [
+            PhotoResult(p, coco_rows(model.spec, d, p.name), photo_size=d.photo_size)
+            for p, d in zip(photos, found, strict=True)
+        ]
     except InputError as error:
         if len(photos) > 1:  # one at a time, so that only the photo at fault is lost
             return [result for photo in photos for result in _process(model, [photo], batch_size, draw)]

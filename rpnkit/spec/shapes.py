@@ -28,10 +28,12 @@ def check_head_shapes(
         for name, shape, channels in (("objectness", scores, per_cell), ("deltas", offsets, 4 * per_cell)):
             if len(shape) != 4 or shape[:2] != [batch, channels] or 0 in shape:
                 channels_last = len(shape) == 4 and shape[1] != channels and shape[3] == channels
+                two_class = name == "objectness" and shape[1:2] == [2 * channels]
                 raise InputError(
                     f"{name}_{level} has shape {shape}, but must be [{batch}, {channels}, H, W], for {batch} "
                     f"image(s) and {per_cell} anchors a cell."
                     + (" It looks channels-last: transpose it with (0, 3, 1, 2)." if channels_last else "")
+                    + (" For a two-class softmax, give foreground minus background." if two_class else "")
                 )
         if scores[2:] != offsets[2:]:
             hint = " If they are channels-last, transpose them." if offsets[3] == 4 * scores[3] else ""

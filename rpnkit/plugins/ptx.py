@@ -13,6 +13,7 @@ from rpnkit.kernels.launch import INTERPRETED, Launch, flatten
 
 WARP_SIZE = 32
 MAX_SHARED_BYTES = 48 << 10  # more needs a function attribute, which a plugin cannot set
+_OLDEST_PTX = {90: 80, 100: 86, 103: 88, 110: 90, 120: 87, 121: 88}  # that has each GPU's target
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,13 @@ def compile_ptx(
     scalars = tuple(scalars)
     newest = ptx_get_version(get_ptxas(compute_capability).version)  # Triton assembles whatever it emits
     target = GPUTarget("cuda", compute_capability, WARP_SIZE)
-    kernel = launch.compile(types, scalars, target, min(ptx_version or newest, newest))
+    version = min(ptx_version or newest, newest)
+    if version < _OLDEST_PTX.get(compute_capability, 0):  # LLVM would abort the process
+        raise RequirementError(
+            f"The plugins for sm_{compute_capability} cannot be written in PTX {version / 10}, the newest that both the "
+            "driver and Triton know. Update the driver or Triton, or use --lowering plain."
+        )
+    kernel = launch.compile(types, scalars, target, version)
     if kernel.metadata.shared > MAX_SHARED_BYTES:
         raise _unusable(launch.name, f"takes {kernel.metadata.shared:,} bytes of shared memory")
     passed = len(launch.input_names) + len(flatten(scalars)) + len(launch.output_types)

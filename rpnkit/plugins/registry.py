@@ -47,8 +47,10 @@ def _register(plugin_id: str, launch: "Launch", compute_capability: int, ptx_ver
         return launch.geometry({name: tuple(t.shape_expr) for name, t in zip(inputs, tensors, strict=True)})
 
     def describe_outputs(*tensors: Any) -> tuple[Any, ...]:
-        shapes = zip(geometry(tensors).shapes, output_types, strict=True)
-        return tuple(trtp.from_shape_expr(shape, trt_types[dtype]) for shape, dtype in shapes)
+        shapes, some_dim = geometry(tensors).shapes, tensors[0].shape_expr[0]
+        if some_dim.is_fake:  # only types are asked for, and 10.9 would make a constant with an earlier call's builder
+            shapes = tuple((some_dim,) * len(shape) for shape in shapes)
+        return tuple(trtp.from_shape_expr(s, trt_types[dtype]) for s, dtype in zip(shapes, output_types, strict=True))
 
     def describe_launch(*arguments: Any) -> tuple[Any, ...]:
         tensors = arguments[: len(inputs)]

@@ -50,19 +50,23 @@ def proposing(case, dtype=None):
     return Job("propose", case.spec, (objectness, deltas, case.image_sizes))
 
 
-def pooling(dialect, size, counts, rows=12, channels=5, image=(600, 801), dtype=torch.float32, channels_last=False):
-    """RoIAlign as that framework sets it up."""
-    adaptive, strides, random = dialect == "detectron2", (4, 8, 16, 32), torch.Generator().manual_seed(0)
-    spec = RoiAlignSpec(
+def roi_align_spec(dialect, size):
+    """As that framework sets it up."""
+    adaptive = dialect == "detectron2"
+    return RoiAlignSpec(
         dialect=dialect,
         features=range(4),
-        strides=strides,
+        strides=(4, 8, 16, 32),
         output_size=size,
         sampling_ratio=0 if adaptive else 2,
         aligned=adaptive,
     )
+
+
+def pooling(dialect, size, counts, rows=12, channels=5, image=(600, 801), dtype=torch.float32, channels_last=False):
+    spec, random = roi_align_spec(dialect, size), torch.Generator().manual_seed(0)
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    shapes = [(len(counts), channels, -(-image[0] // stride), -(-image[1] // stride)) for stride in strides]
+    shapes = [(len(counts), channels, -(-image[0] // stride), -(-image[1] // stride)) for stride in spec.strides]
     features = [torch.randn(shape, generator=random).to(dtype, memory_format=layout) for shape in shapes]
     boxes = _boxes(len(counts), rows, image, random)
     return Job("multi_level_roi_align", spec, (features, boxes, torch.tensor(counts, dtype=torch.int32)))

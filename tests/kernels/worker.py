@@ -15,15 +15,20 @@ def compiling(function, *arguments):
     return _call("0", function, arguments)
 
 
-def _call(mode, function, arguments):
-    if os.environ.get("TRITON_INTERPRET", "0") == mode:
+def compiling_apart(function, *arguments):
+    """Never in this process, for what changes `sys.modules`."""
+    return _call("0", function, arguments, apart=True)
+
+
+def _call(mode, function, arguments, apart=False):
+    if os.environ.get("TRITON_INTERPRET", "0") == mode and not apart:
         return function(*arguments)
     # Pickled here, so that the worker imports Triton only after its mode is set.
-    return pickle.loads(_worker().submit(_serve, mode, pickle.dumps((function, arguments))).result())
+    return pickle.loads(_worker(mode).submit(_serve, mode, pickle.dumps((function, arguments))).result())
 
 
 @cache
-def _worker():
+def _worker(_mode):
     return ProcessPoolExecutor(1, get_context("spawn"))
 
 

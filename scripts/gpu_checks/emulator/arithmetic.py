@@ -51,7 +51,7 @@ def compute(instruction: Instruction, read: Read) -> np.ndarray:
         case "selp":
             return np.where(read(sources[2], TYPES["pred"]), first, read(sources[1], dtype))
         case "setp":
-            return _compare(modifiers[0], first, read(sources[1], dtype))
+            return compare(modifiers[0], first, read(sources[1], dtype))
         case "shl" | "shr":  # NumPy too shifts everything out when the amount is the width or more
             amount = np.minimum(read(sources[1], _U32), 64).astype(dtype)
             return first << amount if name == "shl" else first >> amount
@@ -80,7 +80,7 @@ def _multiply(modifiers: list[str], first: np.ndarray, second: np.ndarray, adden
     return (product + read(addend[0], dtype)).astype(dtype) if addend else product
 
 
-def _compare(test: str, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def compare(test: str, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     ordered = (first == first) & (second == second) if first.dtype.kind == "f" else np.True_
     if test in ("num", "nan"):
         return ordered == (test == "num")

@@ -33,7 +33,9 @@ class Kernel(NamedTuple):
 
 def parse(ptx: str, name: str) -> Kernel:
     ptx = re.sub(r"//.*|\.loc\s.*|\$L__tmp\d+:", "", ptx)
-    header, threads, body = re.search(rf"\.entry {name}\((.*?)\)\s*\.reqntid (\d+)(.*?)\$L__func_end", ptx, re.S).groups()
+    header, threads, body = re.search(
+        rf"\.entry {name}\((.*?)\)\s*\.reqntid (\d+)(.*?)\$L__func_end", ptx, re.S
+    ).groups()
     parameters = {text.split()[-1]: int(text.split()[1][2:]) // 8 for text in header.split(",")}
     runs, labels = [Run()], {}
     for label, guard, opcode, operands in re.findall(r"(\$\w+):|(?:@(!?%\w+)\s+)?([.\w][.\w:]*)([^;]*);", body):

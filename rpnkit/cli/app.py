@@ -48,17 +48,10 @@ def _root(
     """
 
 
-# Commands, in the order of the help page.
-app.command()(demo)
-app.command()(deploy)
-app.command()(export)
-app.command()(build)
-app.command()(verify)
-app.command()(bench)
-app.command(cls=RunCommand)(run)
-app.command("eval")(evaluate)
-app.command()(inspect)
-app.command()(package)
+# In the order of the help page, which would cut a summary short unless it is given as `short_help`.
+for command in (demo, deploy, export, build, verify, bench, run, evaluate, inspect, package):
+    name, parser = "eval" if command is evaluate else None, RunCommand if command is run else None
+    app.command(name, cls=parser, short_help=command.__doc__)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from rpnkit.errors import InputError, RequirementError, require
-from rpnkit.evaluate.accuracy import MAX_DROP, annotated_photos
-from rpnkit.evaluate.accuracy_data import match_classes, read_annotations
+from rpnkit.evaluate.accuracy import MAX_DROP, check_inputs
 from rpnkit.evaluate.baseline import Baseline
 from rpnkit.evaluate.deployment_engines import EngineOptions, check_fits, obstacles, why_no_gpu
 from rpnkit.evaluate.environment import Environment, describe_environment
@@ -148,13 +147,9 @@ def _outputs(plan: Plan, given: Path | None) -> list[Path | None]:
 def _annotated_photos(spec: ModelSpec, reference: Reference, options: DeployOptions) -> list[Path]:
     if options.annotations is None:
         return []
-    recipe_of(spec)
-    require("faster_coco_eval", "export", "Scoring accuracy")
     if options.images is None:
+        recipe_of(spec)
         raise InputError("--annotations needs --images DIR, the folder that its file names start from.")
-    if not 0 <= options.max_drop <= 1:
-        raise InputError(f"--max-drop is {options.max_drop}, but must be from 0 to 1: AP is a fraction here.")
-    found = read_annotations(options.annotations)
-    if spec.detections:
-        match_classes(spec if spec.class_names or not reference.source else reference.spec, found)
-    return [Path(str(photo.path)) for photo in annotated_photos(found, options.images)]
+    theirs = reference.source.spec if reference.source else None
+    _, photos, _ = check_inputs(spec, theirs, options.images, options.annotations, options.max_drop)
+    return [Path(str(photo.path)) for photo in photos]

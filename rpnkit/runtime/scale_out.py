@@ -22,8 +22,6 @@ from rpnkit.runtime.sidecar import is_engine, sidecar_path
 if TYPE_CHECKING:
     from rpnkit.runtime.scale_out_shards import ShardFolder
 
-_RETRIES = 5  # of a shard whose worker dies; with no bound, one that crashes every worker would never end
-
 
 @dataclass(frozen=True)
 class RaySummary:
@@ -126,8 +124,6 @@ def _execute(job: _Job, tasks: list[dict[str, Any]], workers: int) -> Iterator[i
         compute=ray.data.ActorPoolStrategy(size=workers),
         num_cpus=1,
         num_gpus=int(job.device == "cuda"),
-        max_restarts=-1,
-        max_task_retries=_RETRIES,
     )
     try:
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
@@ -136,7 +132,7 @@ def _execute(job: _Job, tasks: list[dict[str, Any]], workers: int) -> Iterator[i
             yield int(batch["detections"][0])
     except ray.exceptions.RayActorError as error:
         raise RequirementError(
-            f"Ray's workers keep dying, as when memory runs out. Run this again to resume, with fewer of them. {error}"
+            f"Ray's workers keep dying, as when memory runs out. Run this again to resume. {error}"
         ) from error
 
 
@@ -163,7 +159,8 @@ class _Worker:
             return load(Path(scratch, next(iter(files))), self.job.device, threads=1)
 
     def _run_shard(self, model: Model, task: dict[str, Any]) -> int:
-        job, errors = self.job, list[str]()
+        job, index, errors = self.job, int(task["index"]), list[str]()
+        job.folder.begin(index)
 
         def photos() -> Iterator[Photo]:
             for located in pickle.loads(task["photos"]):
@@ -180,5 +177,5 @@ class _Worker:
 
         with TemporaryDirectory() as scratch:
             count = write_results(shard := Path(scratch, "shard.json"), rows())
-            job.folder.finish(int(task["index"]), shard.read_bytes(), errors)
+            job.folder.finish(index, shard.read_bytes(), errors)
         return count

@@ -12,13 +12,14 @@ from typing import ClassVar, NamedTuple
 
 from pyarrow import ArrowException, fs
 
-from rpnkit.errors import InputError
+from rpnkit.errors import InputError, RequirementError
 from rpnkit.runtime.onnx_file import parse_json
 from rpnkit.runtime.photos import Photo, find_photos, is_photo
 from rpnkit.spec.record import FormatVersion, Record
 
 _LARGEST_SHARD = 500  # photos: what a lost worker repeats
 _FEWEST_SHARDS = 64  # so that a small job still spreads
+_MOST_ATTEMPTS = 5  # Ray itself would retry for ever a shard that kills every worker
 _MANIFEST, _SCRATCH = "_job", ".partial-"
 
 
@@ -113,18 +114,30 @@ class ShardFolder:
             raise InputError(f"{self.root} holds part-* files of an unknown job. Give another folder.")
         else:
             self._write(_MANIFEST, job.model_dump_json().encode())
+        self.remove_scratch()
         return [photos[start : start + size] for start in range(0, len(photos), size)]
 
     def unfinished(self, count: int) -> list[int]:
         present = self._names()
         return [index for index in range(count) if f"{_stem(index)}.json" not in present]
 
+    def begin(self, index: int) -> None:
+        """Count an attempt at a shard, in a scratch file, and raise if too many have died."""
+        name = f"{_SCRATCH}attempts-{index}"
+        attempts = int(self._read(name)) if self._has(name) else 0
+        if attempts == _MOST_ATTEMPTS:
+            raise RequirementError(
+                f"{attempts} workers died on {_stem(index)}, as when memory runs out. "
+                "Run this again to resume, with a lower --batch-size or more memory."
+            )
+        self._write(name, b"%d" % (attempts + 1))
+
     def finish(self, index: int, results: bytes, errors: list[str]) -> None:
         """Store a shard. A second attempt replaces the first, so none is ever there twice."""
         name = f"{_stem(index)}.errors"
         if errors:
             self._write(name, json.dumps(errors, indent=0).encode())
-        elif self.system.get_file_info(f"{self.root}/{name}").is_file:
+        elif self._has(name):
             self.system.delete_file(f"{self.root}/{name}")
         self._write(f"{_stem(index)}.json", results)
 
@@ -133,13 +146,16 @@ class ShardFolder:
         return [error for name in names for error in parse_json(self._read(name), f"{self.root}/{name}")]
 
     def remove_scratch(self) -> None:
-        """What workers were writing when they were killed."""
+        """The counts of attempts, and what workers were writing when they were killed."""
         for name in self._names():
             if name.startswith(_SCRATCH):
                 self.system.delete_file(f"{self.root}/{name}")
 
     def _names(self) -> set[str]:
         return {info.base_name for info in self.system.get_file_info(fs.FileSelector(self.root, allow_not_found=True))}
+
+    def _has(self, name: str) -> bool:
+        return self.system.get_file_info(f"{self.root}/{name}").is_file
 
     def _read(self, name: str) -> bytes:
         with self.system.open_input_stream(f"{self.root}/{name}") as stream:

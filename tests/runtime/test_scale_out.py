@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -7,16 +8,18 @@ from ipaddress import ip_address
 
 import pytest
 
-from rpnkit.errors import InputError
+from rpnkit.errors import InputError, RequirementError
 from rpnkit.runtime.photos import find_photos
 from rpnkit.runtime.scale_out_shards import ShardFolder, list_photos, resolve
 from tests.cases import ROOT, shared
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.models import exported_detector
+from tests.runtime.specs import toy_detector
 
 # Ray is started in a process of its own, so that all of that process's children are Ray's.
 KILLING_JOB = """
 import json, sys
+import ray  # it carries its own psutil
 import psutil
 from rpnkit.runtime.scale_out import run_on_ray
 
@@ -26,7 +29,8 @@ def kill_a_worker(finished, total):
         family = [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
         workers = [process for process in family if "(_Worker)" in " ".join(process.cmdline())]
         sockets = [s for process in family for s in process.net_connections("inet")]
-        hosts = {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} | {s.raddr.ip for s in sockets if s.raddr}
+        hosts = {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
+        hosts |= {s.raddr.ip for s in sockets if s.raddr}
         dashboards = [process.pid for process in family if any("dashboard.py" in word for word in process.cmdline())]
         workers[0].kill()
         print(json.dumps({"workers": len(workers), "hosts": list(hosts), "dashboards": dashboards}))
@@ -65,6 +69,17 @@ def test_a_folder_resumes_only_its_own_job(tmp_path):
     for name, message in (("used", "unknown job"), ("photos/0.jpg", "is a file")):
         with pytest.raises(InputError, match=message):
             ShardFolder(*resolve(str(tmp_path / name))).start("model", photos)
+
+
+def test_a_shard_that_kills_every_worker_ends_the_job_until_it_is_run_again(tmp_path):
+    files(tmp_path, "1.jpg")
+    photos, folder = list_photos([str(tmp_path)]), ShardFolder(*resolve(str(tmp_path / "out")))
+    for _ in range(2):
+        folder.start("model", photos)
+        for _ in range(5):
+            folder.begin(0)
+        with pytest.raises(RequirementError, match="5 workers died on part-000000"):
+            folder.begin(0)
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +122,27 @@ def test_an_interrupted_job_resumes_without_redoing_finished_shards(job, tmp_pat
     result = rpnkit_process(*arguments, without=["torch"], timeout=600)
     assert result.status == 2 and "damaged.jpg" in result.err
     assert rows_in(tmp_path) == expected and finished == {path: path.stat().st_ino for path in finished}
+
+
+CLUSTER = """
+import sys, ray
+from rpnkit.runtime.scale_out_cluster import cluster
+with cluster(None):
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+def test_a_running_cluster_is_joined_by_its_address_and_draws_too(job, tmp_path):
+    _, photos, _ = job
+    toy, pipes = toy_detector(tmp_path / "toy.onnx"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    rpnkit("run", toy, photos, "-o", tmp_path / "alone.json")
+    on_loopback = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], text=True, **pipes) as head:
+        options = "-o", tmp_path / "out", "--draw", tmp_path / "drawn", "--ray", head.stdout.readline().strip()
+        result = rpnkit_process("run", toy, photos, *options, env=on_loopback, timeout=600)
+        assert head.poll() is None
+    assert result.status == 2 and "damaged.jpg" in result.err, result.err
+    assert rows_in(tmp_path / "out") == json.loads((tmp_path / "alone.json").read_text())
+    assert len(list((tmp_path / "drawn").iterdir())) == 10

@@ -52,7 +52,7 @@ def verify(
     with load(model, device, threads) as loaded:
         opened = open_reference(loaded.spec, data, reference, weights, overrides, class_names)
         inputs = [model, sidecar_path(model), *options.source_files(reference, weights, class_names), *opened.files]
-        check_outputs([save_reference, json_report, html_report], inputs)
+        check_outputs([save_reference, json_report, html_report, dump and dump / "0"], inputs)
         if save_reference is not None:
             cases = console.track(opened.cases, "Saving the reference", opened.count)
             opened = references.save_reference(replace(opened, cases=cases), save_reference)

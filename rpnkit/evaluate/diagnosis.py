@@ -183,7 +183,8 @@ class Diagnosis:
         segmenter = Detector(self.source.spec, original.backbone, original.rpn_head, None, original.mask_head, given)
         features = self._features(range(max(pooling.features) + 1))
         masks = segmenter.segment(features, *map(self._tensor, ("boxes", "labels", "counts")))["masks"]
-        return self._relative({"masks": masks}, self.tolerance.network)
+        error, _, _, fault = self._relative({"masks": masks}, self.tolerance.mask)
+        return error and error * float(masks.max()), self.tolerance.mask, "in probability", fault
 
     def _pooling(self, spec: RoiAlignSpec | None, name: str, prefix: str) -> Measurement:
         assert spec is not None

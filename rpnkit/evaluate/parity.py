@@ -147,7 +147,7 @@ def _compare(model: Model, reference: Reference, case: Case, image: int, found: 
     expected = case.expected[image]
     if isinstance(found, str):
         fault = Difference(kind="fault", reason=f"The model's output {found}")
-        return ImageParity(name=name, expected=len(expected), found=0, differences=[fault])
+        return ImageParity(name=name, expected=len(expected), found=0, differences=[fault], stage="output")
     if model.spec.kind == "postprocessor":
         spec, candidates = reference.spec.proposals, case.candidates[image]
         return compare_proposals(name, spec, candidates, expected, found, _loses_tie_order(model))

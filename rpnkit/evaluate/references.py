@@ -108,7 +108,7 @@ def live_reference(model: ModelSpec, files: Sequence[DataFile], source: Source |
         description = f"{name}: on tensors, its networks with the PyTorch reference's stages between them"
     else:
         description = f"{name}, run by its own code"
-    _check_kind(model, source.spec, name)
+    _check_comparable(model, source.spec, name)
 
     def compute() -> Iterator[Case]:
         for file in files:
@@ -132,10 +132,15 @@ def refuse_empty(boxes: int, images: int) -> None:
         )
 
 
-def _check_kind(model: ModelSpec, reference: ModelSpec, name: StrPath | None) -> None:
+def _check_comparable(model: ModelSpec, reference: ModelSpec, name: StrPath | None) -> None:
     if model.kind != reference.kind:
         hint = " For a whole model, a config file needs --weights." if reference.kind == "postprocessor" else ""
         raise InputError(f"The model is a {model.kind}, but the reference {name} is a {reference.kind}.{hint}")
+    if model.input_names != reference.input_names:
+        raise InputError(
+            f"The model has {model.proposals.levels} level(s), but the reference {name} has "
+            f"{reference.proposals.levels}, so no data fits both. Check that it is this model's reference."
+        )
 
 
 def save_reference(reference: Reference, path: StrPath) -> Reference:
@@ -197,7 +202,7 @@ def saved_reference(path: StrPath, model: ModelSpec, files: Sequence[DataFile] =
             if -1 in numbers:
                 unknown = files[numbers.index(-1)].path
                 raise InputError(f"it holds no record of {unknown}. Leave --data out, or save the reference again.")
-    _check_kind(model, header.spec, path)
+    _check_comparable(model, header.spec, path)
     description = f"{header.description}, as saved in {Path(path).name}"
     cases = _Cases(lambda: _read_cases(Path(path), numbers, model))
     return Reference(header.spec, description, cases, len(numbers), None, [Path(path), *(file.path for file in files)])

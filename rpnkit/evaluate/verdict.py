@@ -81,11 +81,12 @@ def _without(image: ImageParity, excuses: Collection[Excuse]) -> ImageParity:
 
 
 def proposal_stages(images: Sequence[ImageParity]) -> list[StageCheck]:
-    """A post-processor's three stages. The replay of an image stops at its first fault."""
+    """A post-processor's three stages, and the form of its output. The replay of an image stops at its first fault."""
     measured: dict[str, tuple[float | None, float | None, str]] = {
         "candidates": (max(image.box_error for image in images), CONTRACT.box_px, "px"),
         "suppression": (None, None, ""),
         "merge": (max(image.score_error for image in images), CONTRACT.score, "in score"),
+        "output": (None, None, ""),
     }
     stages = []
     for name, (error, tolerance, unit) in measured.items():

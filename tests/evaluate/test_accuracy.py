@@ -17,6 +17,7 @@ from rpnkit.spec import ModelSpec
 from tests.cases import shared, small_detector, small_spec
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.models import exported, exported_detector
+from tests.runtime.specs import detector_spec, toy_detector
 
 SIZE = (200, 300)
 CATEGORIES = [{"id": 3, "name": "cat"}, {"id": 17, "name": "Hot_Dog"}]
@@ -136,13 +137,40 @@ def test_classes_are_matched_by_name_or_else_by_label():
 
 def test_a_postprocessor_and_missing_photos_are_refused(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(synthetic(2)[0]))
-    command = ("eval", exported(small_spec()), "--images", tmp_path, "--annotations", tmp_path / "a.json")
+    data = ("--images", tmp_path, "--annotations", tmp_path / "a.json")
+    assert "post-processor" in rpnkit("eval", exported(small_spec()), *data).err
+    command = ("eval", toy_detector(tmp_path / "toy.onnx"), *data)
     assert "2 of the 2 annotated photos are missing" in rpnkit(*command).err
-    for key in (10, 11):
-        Image.new("RGB", SIZE[::-1]).save(tmp_path / f"{key}.jpg")
-    assert "post-processor" in rpnkit(*command).err
     assert "overwrite" in rpnkit(*command, "--json", tmp_path / "a.json").err
     assert "without --reference" in rpnkit(*command, "--max-drop", 0).err
+
+
+def test_boxes_and_masks_are_scored_in_the_photos_own_pixels_under_the_annotations_ids(tmp_path):
+    model = toy_detector(tmp_path / "toy.onnx", detector_spec().replace(class_names=["bird", "hot dog", "cat"]))
+    outline = [[75, 50, 225, 50, 225, 150, 75, 150]]  # the middle of the photo, where the toy finds its second class
+    data = synthetic(2)[0] | {"categories": CATEGORIES}
+    data["annotations"] = [{"image_id": 10, "category_id": 17, "bbox": [75, 50, 150, 100], "segmentation": outline}]
+    (tmp_path / "a.json").write_text(json.dumps(data))
+    Image.new("RGB", SIZE[::-1], "white").save(tmp_path / "10.jpg")
+    Image.new("RGB", SIZE[::-1], "black").save(tmp_path / "11.jpg")
+    command = (
+        "eval",
+        model,
+        "--images",
+        tmp_path,
+        "--annotations",
+        tmp_path / "a.json",
+        "--json",
+        tmp_path / "ap.json",
+    )
+    assert rpnkit(*command).status == 0
+    report = json.loads((tmp_path / "ap.json").read_text())
+    assert report["bbox"]["AP"] == pytest.approx(1) and report["segm"]["AP75"] == pytest.approx(1)
+
+    Image.new("RGB", SIZE, "white").save(tmp_path / "10.jpg")
+    assert "the annotations say 200x300" in rpnkit(*command).err
+    (tmp_path / "10.jpg").write_text("no photo")
+    assert (result := rpnkit(*command)).status == 2 and "10.jpg" in result.err
 
 
 @pytest.mark.slow

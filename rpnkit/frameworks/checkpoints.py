@@ -72,6 +72,8 @@ class Checkpoint:
 
     def load_into(self, model: nn.Module) -> None:
         """Load every weight, or name those that do not fit."""
+        if broken := [name for name, tensor in self.tensors.items() if tensor.isnan().any()]:
+            raise InputError(f"{self.path} has NaN in {_some(broken)}. Give a checkpoint from before training diverged.")
         wanted = model.state_dict()
         prefix = _wrapper_prefix(wanted)
         tensors = {prefix + name: tensor for name, tensor in self.tensors.items()}
@@ -121,6 +123,8 @@ def read_checkpoint(path: StrPath) -> Checkpoint:
 def _load(path: StrPath) -> Any:
     with Path(path).open("rb") as file:
         start = file.read(32)
+        if start.startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is only a Git LFS pointer to a checkpoint. Fetch that with: git lfs pull")
         file.seek(0)
         try:
             if start[8:9] == b"{" and start[4:8] == bytes(4):

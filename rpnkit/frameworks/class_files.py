@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
+from rpnkit.spec import limits
 from rpnkit.spec.configs.loading import parse_yaml, read_bytes
 
 _ID = r"-?\d{1,18}"
 _ID_FIRST = re.compile(rf"(?P<id>{_ID})(?:\s*[:=]\s*|\.?\s+)(?P<name>\S.*)")
 _ID_LAST = re.compile(rf"(?P<name>.*\S)\s*[:=]\s*(?P<id>{_ID})")
 _ID_TITLES = ("id", "category_id", "class_id", "label_id", "index")
-_NAME_TITLES = ("name", "class_name", "category_name", "label_name", "class", "category", "label")
+NAME_TITLES = ("name", "class_name", "category_name", "label_name", "class", "category", "label")
 _LISTS = ("categories", "names", "classes", "class_names", "thing_classes", "labels")
 
 
@@ -26,9 +27,13 @@ class Entry(NamedTuple):
 
 def read_entries(path: StrPath) -> list[Entry]:
     """At least one entry, in the file's order, or by id where the format has no order. All have ids, or none."""
-    content, suffix = read_bytes(path), Path(path).suffix.lower()
+    file, suffix = Path(path), Path(path).suffix.lower()
+    may_be_annotations = suffix == ".json" and file.is_file() and file.stat().st_size <= limits.MAX_ANNOTATION_BYTES
+    content = file.read_bytes() if may_be_annotations else read_bytes(path)
     try:
         text = content.decode("utf-8-sig")
+        if "\0" in text:
+            raise InputError("It is not UTF-8 text. Save it as that.")
         if suffix in (".yaml", ".yml"):
             entries = _from_data(parse_yaml(text))
         elif suffix == ".json" or re.match(r'\s*(\{|\[\s*["{])', text):
@@ -72,7 +77,7 @@ def _from_table(rows: list[list[str]]) -> list[Entry]:
     """Columns named by a header, or else a column of ids beside one of names. Empty if `rows` are neither."""
     for top, row in enumerate(rows[:5]):  # below any title
         titles = [cell.lower().replace(" ", "_") for cell in row]
-        ids, names = ([titles.index(t) for t in known if t in titles] for known in (_ID_TITLES, _NAME_TITLES))
+        ids, names = ([titles.index(t) for t in known if t in titles] for known in (_ID_TITLES, NAME_TITLES))
         if ids and names:
             body = [row + [""] * len(titles) for row in rows[top + 1 :]]
             return [Entry(row[names[0]], _id(row[ids[0]])) for row in body]

@@ -2,7 +2,7 @@
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
-from rpnkit.frameworks.class_files import Entry, read_entries
+from rpnkit.frameworks.class_files import NAME_TITLES, Entry, read_entries
 from rpnkit.spec import DetectionSpec
 
 _BACKGROUND = ("background", "bg")
@@ -14,20 +14,28 @@ def read_classes(path: StrPath, spec: DetectionSpec) -> tuple[tuple[str, ...], t
     entries, classes, first = read_entries(path), spec.num_classes, spec.first_label
     if all(entry.id is not None and 0 <= entry.id <= classes for entry in entries):
         entries = sorted(entries, key=lambda entry: entry.id or 0)  # such ids are the labels, in whatever order
-    listed = len(entries)
-    named = [i for i in (0, listed - 1) if entries[i].name.strip("_ ").lower() in _BACKGROUND]
-    if named or listed == classes + 1:
-        del entries[named[0] if named else 0 if spec.rules.background_first else -1]
+    if len(entries) > classes and entries[0].id is None and entries[0].name.lower().replace(" ", "_") in NAME_TITLES:
+        del entries[0]  # the header of a single column
+    background = _background(entries, spec)
+    if background is not None:
+        del entries[background]
     if 0 < len(entries) < classes and _skips_labels(entries, range(first, first + classes)):
         by_label = {entry.id: entry for entry in entries}
         entries = [by_label.get(label, Entry(_UNUSED, label)) for label in range(first, first + classes)]
     if len(entries) != classes:
         raise InputError(
-            f"{path} names {listed - bool(named)} class(es){' besides the background' if named else ''}, but the "
-            f"model has {classes}. List them in the order of the model's labels, with or without the background."
+            f"{path} names {len(entries)} class(es){'' if background is None else ' besides the background'}, but "
+            f"the model has {classes}. List them in the order of its labels; leave the background out, or call it that."
         )
     ids = tuple(entry.id for entry in entries if entry.id is not None)
     return tuple(entry.name for entry in entries), ids or None
+
+
+def _background(entries: list[Entry], spec: DetectionSpec) -> int | None:
+    """Its position, known by its name, or by its id in a list that has every label."""
+    if spec.rules.background_first and [entry.id for entry in entries] == list(range(spec.num_classes + 1)):
+        return 0
+    return next((at for at in (0, -1) if entries[at].name.strip("_ ").lower() in _BACKGROUND), None)
 
 
 def _skips_labels(entries: list[Entry], labels: range) -> bool:

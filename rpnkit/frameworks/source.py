@@ -14,7 +14,7 @@ from rpnkit.errors import InputError
 from rpnkit.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from rpnkit.reference import Detector
     from rpnkit.runtime import Detections
@@ -24,6 +24,8 @@ Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
 
 class Original(Protocol):
     """A model run by its framework's own code, which is what an export is compared with."""
+
+    model: nn.Module
 
     def inputs(self, photo: Pixels) -> dict[str, NDArray]: ...
 

@@ -52,7 +52,8 @@ def load_source(
     elif match := _FUNCTION.fullmatch(source):
         loaded = _from_function(match["home"], match["name"], _checkpoint(source, weights), overrides, proposals_only)
     else:
-        raise InputError(f"There is no file {source}. {_FORMS}")
+        problem = f"{source} is a folder" if Path(source).is_dir() else f"There is no file {source}"
+        raise InputError(f"{problem}. {_FORMS}")
     if class_names is None:
         return loaded
     if loaded.spec.detections is None:
@@ -64,18 +65,26 @@ def load_source(
 def _from_file(
     path: str, weights: StrPath | None, overrides: Mapping[str, Any], proposals_only: bool, random_weights: bool
 ) -> Source:
-    if Path(path).suffix.lower() in _CHECKPOINT_SUFFIXES:
+    suffix = Path(path).suffix.lower()
+    if suffix in _CHECKPOINT_SUFFIXES:
         raise InputError(f"{path} is a checkpoint, which holds no architecture. Give it with --weights. {_FORMS}")
+    if suffix in (".onnx", ".plan"):
+        raise InputError(f"{path} is an exported model, not a SOURCE. {_FORMS}")
     if weights is None and not random_weights:
         spec = ProposalSpec.from_file(path, overrides)
         return Source(ModelSpec(kind="postprocessor", proposals=spec), spec)
-    config = {} if Path(path).suffix.lower() == ".py" else load_yaml(path)
-    overrides = dict(overrides)
-    if (dialect := _config_dialect(config, overrides.pop("dialect", None))) != "detectron2":
+    if suffix == ".py":
         raise InputError(
-            f"Weights cannot be loaded: {path} is {f'a config of {dialect}' if dialect else 'a spec'}. Only "
-            f"torchvision:NAME and detectron2's configs take them. Leave them out to get the post-processor. "
-            + OWN_NETWORK_ROUTE
+            f"If {path} builds a model, name the function: {path}:function. If it is an mmdetection config, "
+            f"leave the weights out to get the post-processor. {OWN_NETWORK_ROUTE}"
+        )
+    config, overrides = load_yaml(path), dict(overrides)
+    asked = overrides.pop("dialect", None)
+    dialect = None if "dialect" in config else asked or recognise(config)
+    if dialect != "detectron2":
+        raise InputError(
+            f"Weights cannot be loaded: {path} is {f'a config of {dialect}' if dialect else 'a spec'}, and only "
+            f"detectron2's configs take them. Leave them out to get the post-processor. {OWN_NETWORK_ROUTE}"
         )
     if find_spec("detectron2") is None:
         raise RequirementError(
@@ -86,13 +95,6 @@ def _from_file(
     from rpnkit.frameworks.detectron2 import config_source
 
     return config_source(path, config, checkpoint, overrides, proposals_only)
-
-
-def _config_dialect(config: Mapping[str, Any], asked: str | None) -> str | None:
-    """None for a spec file."""
-    if not config:
-        return "mmdetection"
-    return None if "dialect" in config else asked or recognise(config)
 
 
 def _from_function(

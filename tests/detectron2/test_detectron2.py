@@ -19,7 +19,7 @@ from rpnkit.spec import ProposalSpec
 from tests.cases import shared
 from tests.cli.running import rpnkit as run
 from tests.detectron2.small import predict, predictor, write_files
-from tests.frameworks.comparing import assert_match, coco_photos, found, from_runtime, odd_photos, resized
+from tests.frameworks.comparing import assert_match, coco_photos, found, from_runtime, odd_photos, resized, through_the_reference
 
 TINY = {"INPUT.MIN_SIZE_TEST": 224}
 
@@ -41,15 +41,6 @@ def exported(files):
 def photos_and_truth(files):
     photos = [*coco_photos(), *odd_photos()]
     return photos, predict(predictor(*files), photos)
-
-
-def through_the_reference(source, photo):
-    """The adapter's networks between the plain stages, with the runtime's own pre- and post-processing."""
-    (batch,) = runtime.preprocess(source.spec, [photo])
-    with torch.no_grad():
-        outputs = source.detector(*map(torch.from_numpy, batch.inputs.values()))
-    by_name = {name: t.numpy() for name, t in zip(source.spec.output_names, outputs, strict=True)}
-    return from_runtime(runtime.postprocess(source.spec, batch, by_name)[0])
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 8])

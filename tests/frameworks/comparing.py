@@ -4,8 +4,10 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
+from rpnkit import runtime
 from tests.cases import shared
 
 
@@ -25,6 +27,15 @@ def found(boxes, scores, labels, masks=None):
 def from_runtime(detections):
     masks = None if detections.box_masks is None else detections.full_masks()
     return found(detections.boxes, detections.scores, detections.labels, masks)
+
+
+def through_the_reference(source, photo):
+    """The adapter's networks between the plain stages, with the runtime's own pre- and post-processing."""
+    (batch,) = runtime.preprocess(source.spec, [photo])
+    with torch.no_grad():
+        outputs = source.detector(*map(torch.from_numpy, batch.inputs.values()))
+    by_name = {name: t.numpy() for name, t in zip(source.spec.output_names, outputs, strict=True)}
+    return from_runtime(runtime.postprocess(source.spec, batch, by_name)[0])
 
 
 @cache

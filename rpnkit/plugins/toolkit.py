@@ -9,7 +9,18 @@ from rpnkit.runtime.engine_file import EXTRAS, TITLES, import_tensorrt
 from rpnkit.runtime.sidecar import Package
 
 # The newest PTX that a driver reads, by the CUDA release that it belongs to.
-_PTX_VERSIONS = {11080: 78, 12000: 80, 12010: 81, 12020: 82, 12030: 83, 12040: 84, 12050: 85, 12080: 87, 12090: 88}
+_PTX_VERSIONS = {
+    11080: 78,
+    12000: 80,
+    12010: 81,
+    12020: 82,
+    12030: 83,
+    12040: 84,
+    12050: 85,
+    12080: 87,
+    12090: 88,
+    13000: 90,
+}
 
 
 @dataclass(frozen=True)

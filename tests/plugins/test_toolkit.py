@@ -30,7 +30,7 @@ def test_each_tensorrt_says_what_it_cannot_build(found, allowed, reason):
     assert reason is None or reason in found.refusal("fused")
 
 
-@pytest.mark.parametrize(("cuda", "ptx"), [(11080, 78), (12020, 82), (12060, 85), (12080, 87), (13010, 88)])
+@pytest.mark.parametrize(("cuda", "ptx"), [(11080, 78), (12020, 82), (12060, 85), (12080, 87), (13010, 90)])
 def test_the_ptx_is_no_newer_than_the_driver(cuda, ptx):
     assert Toolkit("tensorrt", "10.9.0", Gpu("L4", 89, cuda)).ptx_version == ptx
 

@@ -25,10 +25,10 @@ from rpnkit.runtime.scale_out import run_on_ray
 
 def kill_a_worker(finished, total):
     if finished == 2:
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        family = psutil.Process().children(recursive=True)
         family = [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
         workers = [process for process in family if "(_Worker)" in " ".join(process.cmdline())]
-        sockets = [s for process in family for s in process.net_connections("inet")]
+        sockets = [s for process in [psutil.Process(), *family] for s in process.net_connections("inet")]
         hosts = {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
         hosts |= {s.raddr.ip for s in sockets if s.raddr}
         dashboards = [process.pid for process in family if any("dashboard.py" in word for word in process.cmdline())]
@@ -103,7 +103,7 @@ def test_two_workers_give_one_processs_results_though_one_is_killed(job, tmp_pat
     command = [sys.executable, "-c", KILLING_JOB, model, photos.as_uri(), tmp_path.as_uri()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    seen = json.loads(done.stdout)
+    seen = json.loads(done.stdout.splitlines()[0])  # Ray then reports the death
     assert expected and rows_in(tmp_path) == expected and not list(tmp_path.glob(".*"))
     assert seen["workers"] == 2 and not seen["dashboards"]
     assert all(ip_address(host.removeprefix("::ffff:")).is_loopback for host in seen["hosts"]), seen

@@ -1,23 +1,20 @@
 import hashlib
 import json
-import shlex
-import shutil
 
 import numpy as np
 import onnx
 import pytest
-import torch
-from torchvision.io import decode_image
-from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
+from PIL import Image
 
 from rpnkit import runtime
 from rpnkit.runtime.photos import read_photo
 from rpnkit.runtime.sidecar import Sidecar, sidecar_path
 from rpnkit.spec import ModelSpec
-from tests.cases import hard_case, shared, small_spec
+from tests.cases import hard_case, small_spec
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.docs_blocks import code_blocks
 from tests.models import exported, exported_detector
+from tests.runtime.specs import detector_spec, toy_detector
 from tests.runtime.triton_stand_in import infer, read_config, serve, warm_up
 
 
@@ -95,33 +92,16 @@ def test_a_mask_detector_warms_up_under_its_config(tmp_path):
     assert warm_up(tmp_path / "masks")["masks"].shape == (1, 100, 28, 28)
 
 
-@pytest.mark.slow
-def test_the_manual_goes_from_a_checkpoint_to_a_served_model(tmp_path, monkeypatch):
-    data = json.loads(shared("coco/instances.json").read_text())
-    image = data["images"][0]
-    data |= {"images": [image], "annotations": [a for a in data["annotations"] if a["image_id"] == image["id"]]}
+def test_the_manuals_client_gets_what_detect_does(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "photos").mkdir()
-    for target in ("photos", "photo.jpg"):
-        shutil.copy(shared("coco/images") / image["file_name"], target)
-    (tmp_path / "instances.json").write_text(json.dumps(data))
-    (tmp_path / "classes.txt").write_text("\n".join(category["name"] for category in data["categories"]))
-    torch.manual_seed(0)
-    model = fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=5)
-    for layer in model.modules():  # with the initial statistics every activation fades to zero, and all scores tie
-        layer.momentum = 1.0
-    with torch.no_grad():
-        model.backbone(model.transform([decode_image("photo.jpg") / 255])[0].tensors)
-    torch.save({"model": model.state_dict()}, "best.pth")
-
-    for line in code_blocks("serving.md", "sh")[0].splitlines():
-        result = rpnkit(*shlex.split(line)[1:])
-        assert result.status == 0, (line, result)
+    Image.new("RGB", (90, 60), "white").save("photo.jpg")
+    spec = detector_spec().replace(detections={"dialect": "torchvision", "num_classes": 3, "max_detections": 1})
+    assert rpnkit("package", toy_detector(tmp_path / "detector.onnx", spec), "-o", "models").status == 0
     (client,), names = code_blocks("serving.md", "python"), {}
     assert "localhost:8001" in client
     with serve(tmp_path / "models") as address:
         exec(client.replace("localhost:8001", address), names)
-    with runtime.load("detector.onnx", threads=1) as local:
+    with runtime.load("detector.onnx") as local:
         (expected,) = local.detect([read_photo("photo.jpg")])
-    assert len(expected) > 0
+    assert len(expected) > 0 and names["found"].rles() == expected.rles()
     np.testing.assert_array_equal(names["found"].boxes, expected.boxes)

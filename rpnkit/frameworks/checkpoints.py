@@ -73,7 +73,9 @@ class Checkpoint:
     def load_into(self, model: nn.Module) -> None:
         """Load every weight, or name those that do not fit."""
         if broken := [name for name, tensor in self.tensors.items() if tensor.isnan().any()]:
-            raise InputError(f"{self.path} has NaN in {_some(broken)}. Give a checkpoint from before training diverged.")
+            raise InputError(
+                f"{self.path} has NaN in {_some(broken)}. Give a checkpoint from before training diverged."
+            )
         wanted = model.state_dict()
         prefix = _wrapper_prefix(wanted)
         tensors = {prefix + name: tensor for name, tensor in self.tensors.items()}
@@ -137,7 +139,8 @@ def _load(path: StrPath) -> Any:
                     return torch.load(file, map_location="cpu", weights_only=True)
             return _DataUnpickler(file, encoding="latin1").load()
         except Exception as error:  # a damaged file can fail inside these readers in any way
-            if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            cut_in_a_name = _LEGACY_MAGIC in start and not file.read(1)
+            if not cut_in_a_name and (named := re.search(r"GLOBAL ([\w.]+)", str(error))):
                 raise InputError(
                     f"{path} holds a pickled {named[1]:.100}, and loading that could run code. {_RESAVE}"
                 ) from error

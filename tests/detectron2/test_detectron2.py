@@ -19,7 +19,15 @@ from rpnkit.spec import ProposalSpec
 from tests.cases import shared
 from tests.cli.running import rpnkit as run
 from tests.detectron2.small import predict, predictor, write_files
-from tests.frameworks.comparing import assert_match, coco_photos, found, from_runtime, odd_photos, resized, through_the_reference
+from tests.frameworks.comparing import (
+    assert_match,
+    coco_photos,
+    found,
+    from_runtime,
+    odd_photos,
+    resized,
+    through_the_reference,
+)
 
 TINY = {"INPUT.MIN_SIZE_TEST": 224}
 
@@ -106,7 +114,10 @@ def test_the_class_count_comes_from_the_checkpoint(files, tmp_path):
 
 def test_the_buffers_that_old_zoo_files_hold_are_ignored(files, tmp_path):
     zoo = pickle.loads(files[1].read_bytes())
-    zoo["model"] |= {"pixel_mean": np.zeros((3, 1, 1)), "proposal_generator.anchor_generator.cell_anchors.0": np.ones(4)}
+    zoo["model"] |= {
+        "pixel_mean": np.zeros((3, 1, 1)),
+        "proposal_generator.anchor_generator.cell_anchors.0": np.ones(4),
+    }
     (tmp_path / "old.pkl").write_bytes(pickle.dumps(zoo))
     assert load_source(files[0], tmp_path / "old.pkl").spec == load_source(*files).spec
 
@@ -164,7 +175,10 @@ def test_a_function_source_takes_the_input_settings(files, tmp_path):
         f"from tests.detectron2.small import predictor\ndef model(): return predictor({str(files[0])!r}, None).model"
     )
     source = load_source(f"{tmp_path}/mine.py:model", files[1], TINY)
-    assert (source.spec.preprocess.min_size, list(source.spec.assumed)) == (224, ["INPUT.MAX_SIZE_TEST", "INPUT.FORMAT"])
+    assert (source.spec.preprocess.min_size, list(source.spec.assumed)) == (
+        224,
+        ["INPUT.MAX_SIZE_TEST", "INPUT.FORMAT"],
+    )
     photo = coco_photos()[6]
     assert_match([through_the_reference(source, photo)], predict(predictor(*files, TINY), [photo]))
 

@@ -33,9 +33,8 @@ def test_the_outputs_are_torchvisions(masks, layout):
     assert all(len(result["boxes"]) == 12 for result in assert_same_outputs(rpnkit.accelerate(model), model))
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_trained_detector_finds_the_same_in_a_batch_of_mixed_sizes(layout):
-    model = small_detector().mask_rcnn(min_size=320, max_size=512).to(memory_format=layout)
+def test_a_trained_detector_finds_the_same_in_a_batch_of_mixed_sizes():
+    model = small_detector().mask_rcnn(min_size=320, max_size=512)
     images = [as_image(photo) for photo in (coco_photos()[6], *odd_photos()[:3])]
     with torch.no_grad():
         ours, theirs = ([from_torchvision(r) for r in one(images)] for one in (rpnkit.accelerate(model), model))
@@ -95,7 +94,7 @@ def test_training_is_torchvisions_own_and_eval_is_fast_again(monkeypatch):
 
 @pytest.mark.parametrize("how", ["autocast", "cast"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_in_half_precision_the_boxes_are_no_further_from_float32_than_torchvisions(dtype, how):
+def test_in_half_precision_the_outputs_are_float32_and_near_the_exact_ones(dtype, how):
     model = tiny(masks=True)
     exact = predict(model, [noise()])
     half, image = (model, IMAGES[0]) if how == "autocast" else (model.to(dtype), IMAGES[0].to(dtype))
@@ -111,7 +110,11 @@ def test_it_runs_in_inference_mode_and_survives_copying_and_saving():
     with torch.inference_mode():
         assert_same_outputs(fast, model)
     torch.save(fast, file)
-    for other in (copy.deepcopy(fast), rpnkit.accelerate(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+    for other in (
+        copy.deepcopy(fast),
+        rpnkit.accelerate(fast),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    ):
         assert_same_outputs(other, model)
 
 

@@ -33,7 +33,9 @@ def save_training_run(state, path):
 SAVERS = {
     "bare": torch.save,
     "under model": lambda state, path: torch.save({"model": state}, path),
-    "under state_dict": lambda state, path: torch.save({"model": "rcnn", "state_dict": prefixed("model.", state)}, path),
+    "under state_dict": lambda state, path: torch.save(
+        {"model": "rcnn", "state_dict": prefixed("model.", state)}, path
+    ),
     "under model_state_dict": lambda state, path: torch.save({"model_state_dict": state, "loss": torch.ones(1)}, path),
     "parallel and compiled": lambda state, path: torch.save(prefixed("module._orig_mod.", state), path),
     "before zip files": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),

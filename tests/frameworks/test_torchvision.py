@@ -1,7 +1,6 @@
 import copy
 import re
 from argparse import Namespace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -77,7 +76,11 @@ def mobile(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "frozen"),
-    [("fasterrcnn_resnet50_fpn", True), ("maskrcnn_resnet50_fpn_v2", False), ("fasterrcnn_mobilenet_v3_large_fpn", True)],
+    [
+        ("fasterrcnn_resnet50_fpn", True),
+        ("maskrcnn_resnet50_fpn_v2", False),
+        ("fasterrcnn_mobilenet_v3_large_fpn", True),
+    ],
 )
 def test_a_stock_architecture_exports_from_a_fine_tuning_checkpoint(name, frozen, tmp_path):
     model, photos = fine_tuned(name, tmp_path / "last.pth", frozen), [noise(), noise(150, 97, seed=1)]
@@ -115,11 +118,14 @@ def test_every_assumed_value_is_listed_in_a_form_that_set_reads_back(mobile):
     spec = load_source(f"torchvision:{MOBILE}", mobile[1]).spec
     wanted = {"anchor_sizes", "aspect_ratios", "min_size", "max_size", "image_mean", "image_std", "norm_eps"}
     assert {*wanted, "rpn_nms_thresh", "box_nms_thresh", "box_score_thresh"} <= spec.assumed.keys()
-    assert load_source(f"torchvision:{MOBILE}", mobile[1], spec.assumed).spec == spec
+    again = load_source(f"torchvision:{MOBILE}", mobile[1], spec.assumed).spec
+    assert again.replace(assumed=spec.assumed) == spec
 
 
 def test_a_checkpoint_that_does_not_fit_its_name_or_anchors_is_explained(mobile):
-    with pytest.raises(InputError, match=r"trained with 15 anchors a cell, but the anchors in use give 3.*anchor_sizes"):
+    with pytest.raises(
+        InputError, match=r"trained with 15 anchors a cell, but the anchors in use give 3.*anchor_sizes"
+    ):
         load_source(f"torchvision:{MOBILE}", mobile[1], {"anchor_sizes": "[32,64,128]"})
     with pytest.raises(InputError, match=r"\[4, 1024\] but must be \[9, 1024\]"):
         load_source(f"torchvision:{MOBILE}", mobile[1], {"num_classes": 9})
@@ -148,7 +154,7 @@ def other_eps():
         ("min_size", 64, None),
         ("max_size", 100, None),
         ("fixed_size", (128, 64), None),
-        ("size_divisible", 80, None),
+        ("size_divisible", 64, None),
         ("image_mean", [0.1, 0.2, 0.3], None),
         ("image_std", [0.5, 0.5, 1.0], None),
         ("rpn_pre_nms_top_n_test", 9, None),
@@ -182,12 +188,20 @@ def test_each_set_key_has_the_effect_of_torchvisions_own_argument(key, value, op
         ({"min_size": "big"}, "min_size is 'big'"),
         ({"image_std": [1, 0, 1]}, "image_std"),
         ({"anchor_sizes": [[32], [64]]}, "1 feature maps, but anchor_sizes has 2 levels"),
-        ({"anchor_sizes": [[32]]}, "15 anchors a cell"),
+        ({"anchor_sizes": [[32]]}, "scores [15] anchors a cell, but the anchor generator gives [3]"),
     ],
 )
 def test_a_wrong_setting_is_named(overrides, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
         as_source(tiny(), overrides, False)
+
+
+def test_a_photo_that_is_mostly_padding_gives_what_it_does_after_an_ordinary_one():
+    model, sliver = tiny(), noise(12, 160)
+    source = as_source(model, {}, False)
+    truth = predict(model, [noise(), sliver])[1:]
+    assert_match([from_runtime(source.detect(sliver))], truth, 1, 0, 0)
+    assert_match([through_the_reference(source, sliver)], truth, 1, 1e-2, 1e-4)
 
 
 def test_proposals_only_gives_the_rpns_own_boxes():

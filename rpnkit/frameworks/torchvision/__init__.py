@@ -9,7 +9,7 @@ from rpnkit.frameworks.checkpoints import Checkpoint
 from rpnkit.frameworks.live import view_of
 from rpnkit.frameworks.source import Source, as_assumed
 from rpnkit.frameworks.torchvision.accelerated import accelerate
-from rpnkit.frameworks.torchvision.adapter import adapt
+from rpnkit.frameworks.torchvision.adapter import adapt, examine, wire
 from rpnkit.frameworks.torchvision.original import Original
 from rpnkit.frameworks.torchvision.settings import change_settings, read_settings
 from rpnkit.frameworks.torchvision.stock import build_stock
@@ -19,9 +19,9 @@ __all__ = ["accelerate", "adapt", "as_source", "stock_source"]
 
 def as_source(model: nn.Module, overrides: Mapping[str, Any], proposals_only: bool) -> Source:
     """A live model holds all its settings, so nothing is assumed."""
-    model = view_of(model)
+    model = view_of(model).eval()
     change_settings(model, overrides)
-    detector = adapt(model, proposals_only)
+    detector = wire(model, examine(model, proposals_only)).eval()
     return Source(detector.spec, detector, detector, Original(model, detector.spec))
 
 

@@ -38,8 +38,8 @@ class AcceleratedRCNN(GeneralizedRCNN):
 
 
 def accelerate(model: GeneralizedRCNN) -> AcceleratedRCNN:
-    fast = view_of(model)
-    fast.layout = examine(view_of(model).eval(), proposals_only=False)
-    wire(view_of(model).eval(), fast.layout)  # a setting that we cannot take is refused now
+    fast, probed = view_of(model), view_of(model).eval()
+    fast.layout = examine(probed, proposals_only=False)
+    wire(probed, fast.layout)  # a setting that we cannot take is refused now
     fast.__class__ = AcceleratedRCNN
     return fast

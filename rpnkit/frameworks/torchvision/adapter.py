@@ -13,6 +13,7 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
+from rpnkit.errors import InputError
 from rpnkit.frameworks import live
 from rpnkit.frameworks.live import PROPOSALS_ROUTE, refuse, require_stock
 from rpnkit.reference import Detector
@@ -57,15 +58,20 @@ def examine(model: GeneralizedRCNN, proposals_only: bool) -> Layout:
         _check_second_stage(model.roi_heads)
     width, height = model.transform.fixed_size or (_PROBE_SIDE, _PROBE_SIDE)
     height, width = (side + -side % model.transform.size_divisible for side in (height, width))
+    blank = next(model.backbone.parameters()).new_zeros(1, 3, height, width)
     with torch.no_grad():
-        features = by_name(model.backbone(next(model.backbone.parameters()).new_zeros(1, 3, height, width)))
+        features = by_name(model.backbone(blank))
         # To the nearest power of two, as the pooler does. The anchors' steps come from each input's own grid.
         strides = {name: 2 ** round(math.log2(height / feature.shape[2])) for name, feature in features.items()}
+        _check_anchors(model.rpn, list(features.values()))
         if proposals_only:
             return Layout(strides, None)
-        heads, pooling = model.roi_heads, _pooling("roi_heads.box_roi_pool", model.roi_heads.box_roi_pool, strides)
-        feature, side = list(features.values())[pooling.features[0]], pooling.output_size
-        logits, deltas = heads.box_predictor(heads.box_head(feature.new_zeros(2, feature.shape[1], side, side)))
+        heads, pooled, maps = model.roi_heads, {}, {name: feature.float() for name, feature in features.items()}
+        for name in _pooler_names(heads):
+            _pooling(f"roi_heads.{name}", getattr(heads, name), strides)
+            # A pooler keeps the scales that its first call infers, and a photo that is mostly padding would mislead it.
+            pooled[name] = getattr(heads, name)(maps, [blank.new_zeros(2, 4).float()], [(height, width)]).to(blank)
+        logits, deltas = heads.box_predictor(heads.box_head(pooled["box_roi_pool"]))
     if deltas[0].numel() != 4 * logits.shape[1]:
         refuse(f"a box predictor with {logits.shape[1]} scores and {deltas[0].numel()} deltas", PROPOSALS_ROUTE)
     return Layout(strides, logits.shape[1] - 1)
@@ -117,8 +123,21 @@ def _check_second_stage(heads: RoIHeads) -> None:
     if heads.has_keypoint():
         refuse("the keypoint head", f"Set roi_heads.keypoint_head to None to do without it. {PROPOSALS_ROUTE}")
     _check_coder("roi_heads.box_coder", heads.box_coder)
-    for name in ["box_roi_pool", *(["mask_roi_pool"] if heads.has_mask() else [])]:
+    for name in _pooler_names(heads):
         require_stock(f"roi_heads.{name}", getattr(heads, name), MultiScaleRoIAlign, ["forward"], PROPOSALS_ROUTE)
+
+
+def _pooler_names(heads: RoIHeads) -> list[str]:
+    return ["box_roi_pool", *(["mask_roi_pool"] if heads.has_mask() else [])]
+
+
+def _check_anchors(rpn: RegionProposalNetwork, features: list[Tensor]) -> None:
+    scored = [level.shape[1] for level in rpn.head(features)[0]]
+    if (placed := rpn.anchor_generator.num_anchors_per_location()) != scored:
+        raise InputError(
+            f"On each level, the RPN head scores {scored} anchors a cell, but the anchor generator gives {placed}. "
+            "Give the anchor_sizes and aspect_ratios of the training."
+        )
 
 
 def _check_coder(name: str, coder: BoxCoder) -> None:

@@ -17,6 +17,7 @@ from rpnkit.spec import ModelSpec
 class Original:
     def __init__(self, model: GeneralizedRCNN, spec: ModelSpec) -> None:
         self.model, self.spec = view_of(model).eval(), spec
+        self.model.roi_heads.register_forward_hook(_keep_masks_unpasted)
 
     def inputs(self, photo: Pixels) -> dict[str, NDArray]:
         images, _ = self.model.transform([self._image(photo)])
@@ -26,10 +27,7 @@ class Original:
     def detect(self, photo: Pixels) -> Detections:
         if self.spec.kind == "proposer":
             return host_detections(self.spec, photo, *self._propose(self._image(photo)), None, None)
-        # A fresh view: a pooler keeps the scales that it infers, and those of a photo a few pixels high are wrong.
-        model = view_of(self.model)
-        model.roi_heads.register_forward_hook(_keep_masks_unpasted)
-        (found,) = model([self._image(photo)])
+        (found,) = self.model([self._image(photo)])
         masks = found.get("box_masks")
         return host_detections(self.spec, photo, found["boxes"], found["scores"], found["labels"], masks)
 

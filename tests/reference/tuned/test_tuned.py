@@ -70,7 +70,9 @@ def test_comparing_only_near_boxes_keeps_the_same_ones(seed, count, groups, exte
 
 def test_a_long_chain_of_overlaps_keeps_every_other_box():
     boxes = torch.tensor([0.0, 0, 100, 100]) + torch.arange(1001)[:, None] * torch.tensor([20, 0, 20, 0])
-    assert_identical(survivors(boxes, torch.zeros(1001).long(), torch.arange(1001), 0.5, 1001), torch.arange(0, 1001, 2))
+    assert_identical(
+        survivors(boxes, torch.zeros(1001).long(), torch.arange(1001), 0.5, 1001), torch.arange(0, 1001, 2)
+    )
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -1,5 +1,6 @@
 """`rpnkit bench`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,6 +39,7 @@ def bench(
     weights: options.Weights = None,
     overrides: options.Overrides = None,
     class_names: options.ClassNames = None,
+    random_weights: options.RandomWeights = False,
     no_pytorch: NoPytorch = False,
     batch_sizes: BatchSizes = None,
     seconds: Seconds = None,
@@ -62,12 +64,14 @@ def bench(
         options.refuse_unused("with --no-pytorch", {"--reference": reference})
     if reference is None:
         given: dict[str, object] = {"--weights": weights, "--set": overrides, "--class-names": class_names}
-        options.refuse_unused("without --reference", given)
+        options.refuse_unused("without --reference", given | {"--random-weights": random_weights})
     timing, spec = TimingOptions.of(batch_sizes, seconds, threads), read_spec(models[0])
     files = find_data(data, spec) if data else []
     inputs = [*models, *map(sidecar_path, models), baseline, *options.source_files(reference, weights, class_names)]
     check_outputs([json_report, html_report], [*inputs, *(file.path for file in files)])
-    original = reference and options.open_source(reference, weights, overrides, class_names, spec.kind != "detector")
+    original = reference and options.open_source(
+        reference, weights, overrides, class_names, spec.kind != "detector", random_weights
+    )
     with console.working("Timing"):
         report = benchmark.bench(
             models,
@@ -84,7 +88,7 @@ def bench(
     conclude(report, [step_line(step) for step in report.steps if step.status != "done"])
 
 
-def conclude(report: "Report", remarks: list[str]) -> None:
+def conclude(report: "Report", remarks: Sequence[str] = ()) -> None:
     """Print the figures and the verdict, and exit 1 if it is a failure."""
     from rpnkit.evaluate.report_text import latency_lines
 

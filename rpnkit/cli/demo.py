@@ -22,4 +22,4 @@ def demo(
 
     timing = TimingOptions.of(threads=threads)
     chosen = DeployOptions(require_tensorrt=bool(require), device=device, timing=timing, command=context.obj)
-    bench.conclude(deployment.deploy(*open_sample(), output, chosen, console), [])
+    bench.conclude(deployment.deploy(*open_sample(), output, chosen, console))

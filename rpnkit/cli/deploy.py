@@ -106,4 +106,4 @@ def deploy(
         else:
             expected = verify.open_reference(spec, data, reference, None, None, None)
         report = deployment.deploy(opened, expected, output, chosen, console)
-    bench.conclude(report, [report.accuracy.summary()] if report.accuracy else [])
+    bench.conclude(report)

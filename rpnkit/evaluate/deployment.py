@@ -17,7 +17,7 @@ from rpnkit.evaluate.parity import verify
 from rpnkit.evaluate.progress import Progress, Silent
 from rpnkit.evaluate.references import Reference, save_reference
 from rpnkit.evaluate.report import Comparison, ModelReport, Report, Status, Step
-from rpnkit.evaluate.report_text import latency_sentence, plural, step_line
+from rpnkit.evaluate.report_text import accuracy_sentence, latency_sentence, plural, step_line
 from rpnkit.evaluate.stopwatch import NOT_WANTED, Stopwatch
 from rpnkit.evaluate.workload import choose_images
 from rpnkit.files import StrPath, write_files
@@ -183,7 +183,7 @@ class _Job:
             device=entry.device,
             track=self.progress.track,
         )
-        detail = f"Of {entry.name}, on {plural(accuracy.images, 'photo')}."
+        detail = f"{entry.name} on {plural(accuracy.images, 'photo')}: {accuracy_sentence(accuracy)}"
         self.log("accuracy", "done" if accuracy.passed else "failed", detail, start)
         return accuracy
 

@@ -1,5 +1,6 @@
 """A report's figures as lines for the terminal."""
 
+from rpnkit.evaluate.accuracy import AccuracyReport
 from rpnkit.evaluate.latency import Timing
 from rpnkit.evaluate.report import ModelReport, Report, Step
 from rpnkit.plugins.profiles import spell
@@ -22,6 +23,15 @@ def runs_on(model: ModelReport) -> str:
 def step_line(step: Step) -> str:
     took = "" if step.seconds is None else f" ({step.seconds:.1f} s)"
     return f"{step.status:<9}{step.name}{took}: {step.detail}"
+
+
+def accuracy_sentence(accuracy: AccuracyReport) -> str:
+    scores = [
+        f"{task} {metric} {value:.4f}" + ("" if other is None else f" (the original's is {other:.4f})")
+        for task, metric, value, other, _ in accuracy.rows()
+        if metric in ("AP", "AR@1000")
+    ]
+    return " ".join([f"{', '.join(scores)}.", *accuracy.notes])
 
 
 def latency_sentence(model: ModelReport) -> str:

@@ -22,14 +22,14 @@ from tests.runtime.specs import detector_spec
 AWKWARD = "<img src=x onerror='document.title=1'> \"é\" & {{7*7}} $(id) " + "long" * 20
 WIDTHS = (360, 1280)
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-FLAGS += " --disable-component-update --disable-sync --dump-dom"
+FLAGS += " --disable-component-update --disable-sync --hide-scrollbars --dump-dom"
 # A frame, because a headless window cannot be as narrow as a phone.
 LOOK = """<script>onload = () => { document.body.textContent = JSON.stringify(
   [...document.querySelectorAll("iframe")].map(({contentDocument: page}) => ({
     title: page.title, text: page.body.innerText, sections: [...page.querySelectorAll("main > *")].map(e => e.id),
     tags: [...new Set([...page.querySelectorAll("*")].map(e => e.localName))],
     links: [...page.querySelectorAll("[href], [src]")].map(e => e.getAttribute("href") ?? e.getAttribute("src")),
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    overflow: Math.max(...[...page.querySelectorAll("html, .scroll")].map(e => e.scrollWidth - e.clientWidth)),
     command: page.querySelector("#command").textContent,
     drawn: Object.fromEntries(
       [".photo image", "rect.expected", "rect.found", "rect.mismatch", ".ridge rect", ".track i", ".plot circle"]

@@ -136,10 +136,10 @@ def match_classes(spec: ModelSpec, found: Annotations) -> ClassMatch:
             f"The model has no class names, so its labels {labels[0]} to {labels[-1]} are taken as category ids, "
             f"but the annotations also have {_some(missed)}. Name its classes with --class-names FILE."
         )
-    if missed and spare:
+    if missed and (spare or used.isdisjoint(matched)):
         raise InputError(
             f"The classes do not line up: only the annotations have {_some(missed)}, and only the model has "
-            f"{_some(spare)}. Give the annotations' names, in the order of the labels, with --class-names FILE."
+            f"{_some(spare or own)}. Give the annotations' names, in the order of the labels, with --class-names FILE."
         )
     notes = [f"Not scored, since the model has no such class: {_some(missed)}."] if missed else []
     notes += [f"Not scored, since the annotations have no such category: {_some(spare)}."] if spare else []

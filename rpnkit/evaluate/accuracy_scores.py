@@ -1,5 +1,6 @@
 """COCO's metrics, computed by faster-coco-eval."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -27,14 +28,28 @@ def unmasked_objects(found: Annotations) -> int:
 def detection_scores(
     found: Annotations, photos: Iterable[PhotoRows], categories: Iterable[int], masks: bool
 ) -> dict[str, Metrics]:
-    """Box AP, and mask AP if asked, over `categories`. `photos` follow `found.images`."""
-    images, truth, rows = _gather(_by_image(found, photos, masks))
-    scores = {}
-    for task in ("bbox", "segm") if masks else ("bbox",):
-        evaluation = _evaluate(images, truth, rows, sorted(set(categories)), task)
-        evaluation.summarize()
-        scores[task] = {n: float(v) if v >= 0 else None for n, v in zip(_NAMES, evaluation.stats, strict=False)}
-    return scores
+    """Box AP, and mask AP if asked, over `categories`. `photos` follow `found.images`.
+
+    Each metric is a mean over the categories that have objects, so the evaluator, which needs ten times the memory of
+    a row's text, takes one category at a time.
+    """
+    texts: dict[int, list[str]] = {key: [] for key in {e.category_id for e in found.annotations} & set(categories)}
+    for image, truth, rows in _by_image(found, photos, masks):
+        parts: dict[int, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
+        for side, entries in enumerate((truth, rows)):
+            for entry in entries:
+                parts[entry["category_id"]][side].append(entry)
+        for key in parts.keys() & texts.keys():
+            texts[key].append(json.dumps([image, *parts[key]]))
+    stats: dict[str, list[Any]] = {task: [] for task in (("bbox", "segm") if masks else ("bbox",))}
+    for key in sorted(texts):
+        gathered = _gather(map(json.loads, texts.pop(key)))
+        for task, by_category in stats.items():
+            evaluation = _evaluate(*gathered, key, task)
+            evaluation.summarize()
+            by_category.append(evaluation.stats[: len(_NAMES)])
+    means = {task: np.ma.masked_less(by_category, 0).mean(0).tolist() for task, by_category in stats.items()}
+    return {task: dict(zip(_NAMES, values, strict=True)) for task, values in means.items()}
 
 
 def proposal_scores(found: Annotations, photos: Iterable[PhotoRows]) -> dict[str, Metrics]:
@@ -44,7 +59,7 @@ def proposal_scores(found: Annotations, photos: Iterable[PhotoRows]) -> dict[str
         images, *parts = _gather(chunk)
         truth, rows = ([entry | {"category_id": 1} for entry in part] for part in parts)
         if objects := sum(not entry["iscrowd"] for entry in truth):
-            recall = _evaluate(images, truth, rows, [1], "bbox", _PROPOSAL_COUNTS).eval["recall"]
+            recall = _evaluate(images, truth, rows, 1, "bbox", _PROPOSAL_COUNTS).eval["recall"]
             recalled, total = recalled + objects * recall[:, 0, 0].mean(0), total + objects
     return {"proposals": {f"AR@{n}": float(r / total) for n, r in zip(_PROPOSAL_COUNTS, recalled, strict=True)}}
 
@@ -75,9 +90,9 @@ def _gather(per_image: Iterable[tuple[Row, list, list]]) -> tuple[list[Row], lis
 
 
 def _evaluate(
-    images: list[Row], truth: list[Row], rows: list[Row], ids: list[int], task: str, counts: list[int] | None = None
+    images: list[Row], truth: list[Row], rows: list[Row], category: int, task: str, counts: list[int] | None = None
 ) -> Any:
-    dataset = COCO({"images": images, "annotations": truth, "categories": [{"id": key} for key in ids]})
+    dataset = COCO({"images": images, "annotations": truth, "categories": [{"id": category}]})
     # A result's size is its box's if it has one, so each task gets only its own shape.
     other = "segmentation" if task == "bbox" else "bbox"
     results = dataset.loadRes([{key: value for key, value in row.items() if key != other} for row in rows])

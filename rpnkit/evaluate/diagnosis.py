@@ -27,7 +27,7 @@ from rpnkit.spec import DetectionSpec, RoiAlignSpec, head_names
 from rpnkit.spec.limits import MAX_K
 
 _GREY_LEVELS = 0.5  # resizers round their coordinates differently, by a few hundredths of a level
-_EQUAL_LOGITS, _FLAT_SHARE = 2e-6, 0.1
+_EQUAL_LOGITS, _FLAT_SHARE = 2e-6, 0.1  # about a thousandth of a photo's best anchors tie, and a fifth of a blank's
 _POOLING = 1e-3  # RoIAlign is float32 at every precision
 _SELECTION = Tolerance(name="exact", box_px=2e-3, score=1e-5, iou=1e-5)
 _SAME = Tolerance(name="same", box_px=0.05, score=1e-4, mask=1e-3, iou=1e-5)  # two runs of one network
@@ -177,14 +177,14 @@ class Diagnosis:
     def _masks(self) -> Measurement:
         pooled = self._tensor("mask_pooled")[: self.deployed["counts"][0]]
         given, pooling = Stages(), self.source.spec.mask_pooling
-        given.pool = lambda *_: pooled  # type: ignore[assignment]
+        given.pool = lambda *_: pooled
         assert pooling is not None
         original = self._detector
         segmenter = Detector(self.source.spec, original.backbone, original.rpn_head, None, original.mask_head, given)
         features = self._features(range(max(pooling.features) + 1))
         masks = segmenter.segment(features, *map(self._tensor, ("boxes", "labels", "counts")))["masks"]
-        error, _, _, fault = self._relative({"masks": masks}, self.tolerance.mask)
-        return error and error * float(masks.max()), self.tolerance.mask, "in probability", fault
+        share, _, _, fault = self._relative({"masks": masks}, self.tolerance.mask)
+        return share and share * float(masks.max()), self.tolerance.mask, "in probability", fault
 
     def _pooling(self, spec: RoiAlignSpec | None, name: str, prefix: str) -> Measurement:
         assert spec is not None
@@ -236,5 +236,11 @@ def _check(name: str, measure: Callable[[], Measurement]) -> StageCheck:
     except (InputError, RuntimeError, IndexError) as refusal:  # the two are not even the same architecture
         return StageCheck(name=name, status="diverges", detail=f"The reference cannot take its input: {refusal}")
     diverges = fault is not None or (error or 0) > tolerance
-    status = "diverges" if diverges else "agrees"
-    return StageCheck(name=name, status=status, error=error, tolerance=tolerance, unit=unit, detail=fault or "")
+    return StageCheck(
+        name=name,
+        status="diverges" if diverges else "agrees",
+        error=error,
+        tolerance=tolerance,
+        unit=unit,
+        detail=fault or "",
+    )

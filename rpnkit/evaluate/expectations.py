@@ -84,7 +84,7 @@ def _level(spec: ProposalSpec, objectness: Tensor, deltas: Tensor, anchors_at: A
             boxes, logits = select(spec.top_k + spares)
     rows = np.arange(len(logits))
     return Candidates(
-        boxes, logits, rows * 0, rows >= regular, np.float32([cut]), np.array([places]), np.array([spares])
+        boxes, logits, rows * 0, rows >= regular, np.array([cut], np.float32), np.array([places]), np.array([spares])
     )
 
 

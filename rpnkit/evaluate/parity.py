@@ -84,15 +84,15 @@ def verify(
         reference=reference.description,
         tolerance=tally.tolerance,
         first_divergence=diverging,
-        stages=stages,
-        spec_differences=changed,
-        notes=notes if passed or diverging else [*notes, *inside.doubts[:1]],
+        stages=tuple(stages),
+        spec_differences=tuple(changed),
+        notes=tuple(notes if passed or diverging else notes + inside.doubts[:1]),
         expected=tally.expected,
         matched=tally.matched,
         excused={excuse: count for excuse, count in tally.causes.items() if excuse},
         failures=tally.causes[None],
-        images=tally.images,
-        pictures=[picture(model.spec, o.case, o.image, o.found, tally.images[o.number]) for o in worst],
+        images=tuple(tally.images),
+        pictures=tuple(picture(model.spec, o.case, o.image, o.found, tally.images[o.number]) for o in worst),
     )
 
 
@@ -147,7 +147,7 @@ def _compare(model: Model, reference: Reference, case: Case, image: int, found: 
     expected = case.expected[image]
     if isinstance(found, str):
         fault = Difference(kind="fault", reason=f"The model's output {found}")
-        return ImageParity(name=name, expected=len(expected), found=0, differences=[fault], stage="output")
+        return ImageParity(name=name, expected=len(expected), found=0, differences=(fault,), stage="output")
     if model.spec.kind == "postprocessor":
         spec, candidates = reference.spec.proposals, case.candidates[image]
         return compare_proposals(name, spec, candidates, expected, found, _loses_tie_order(model))

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -107,7 +108,7 @@ def _wanted(present: set[str], spec: ModelSpec) -> list[str]:
 
 
 def _as_inputs(tensors: dict[str, Array], spec: ModelSpec) -> dict[str, Array]:
-    inputs = {}
+    inputs: dict[str, Any] = {}
     for name in spec.input_names[:-1]:
         values = tensors[name]
         if "float" not in values.dtype.name:

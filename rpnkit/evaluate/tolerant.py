@@ -199,7 +199,7 @@ def _differing_masks(
     if expected.masks is None and found.masks is None:
         return []
     differences = []
-    for row in np.flatnonzero(partners >= 0):
+    for row in np.flatnonzero(partners >= 0).tolist():
         if expected.masks is None or found.masks is None or expected.masks.shape[1:] != found.masks.shape[1:]:
             fault, excuse = "the other side has no mask of that size", None
         elif (error := np.abs(expected.masks[row] - found.masks[partners[row]]).max()) > tolerance.mask:

@@ -13,7 +13,8 @@ _COMPUTING_KEYS = {"preprocess", "proposals", "box_pooling", "detections", "mask
 _ONE_FLIP = 4  # the detections that one flipped proposal can change, which small sets need room for
 # Past these, an image lists only its first few differences, so that memory stays flat. The totals count them all.
 _LISTED_IN_ALL, _LISTED_PER_IMAGE, _LISTED_AT_LEAST = 20_000, 500, 3
-_UNSEEN: tuple[Excuse, ...] = ("allowance", "drift")
+_UNPROVEN: tuple[Excuse, ...] = ("allowance",)
+_UNSEEN: tuple[Excuse, ...] = ("allowance", "drift")  # no cause shows in the outputs
 
 
 @dataclass
@@ -69,9 +70,9 @@ class Tally:
         if sum(self.causes[excuse] for excuse in _UNSEEN) > drift:
             return _UNSEEN, f" At {self.tolerance.name}, drift may change {drift:,}."
         if (lost := sum(image.lost for image in self.images)) > self.tolerance.lost * self.expected:
-            return ("allowance",), f" One side lacks {lost:,} confident object(s) altogether."
+            return _UNPROVEN, f" One side lacks {lost:,} confident object(s) altogether."
         if self.causes["allowance"] > allowance:
-            return ("allowance",), f" At {self.tolerance.name}, {allowance:,} may differ with no cause seen."
+            return _UNPROVEN, f" At {self.tolerance.name}, {allowance:,} may differ with no cause seen."
         return (), ""
 
 

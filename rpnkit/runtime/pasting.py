@@ -4,6 +4,7 @@ Down one column of the photo, a bilinearly scaled mask is a polyline through M v
 one half are solved for, and no pixel is visited: a mask costs its width times M, whatever its height.
 """
 
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -43,8 +44,9 @@ def paste(
         owner, x = owner[column], x[column]
         y = np.ceil(knot * cell[:, 1][owner] + origin[:, 1][owner]).clip(first[:, 1][owner], stop[:, 1][owner])
         places = _drop_empty_runs(owner * span + x * height + y.astype(np.int64))
-        edges += np.split(places % span, np.searchsorted(places, group[1:] * span))
-    return edges[: len(masks)]
+        starts = [*np.searchsorted(places, group * span).tolist(), len(places)]
+        edges += [places[a:b] - index * span for index, (a, b) in zip(group.tolist(), pairwise(starts), strict=True)]
+    return edges
 
 
 def _placement(boxes: NDArray[np.float32], side: int, rule: PasteRule) -> tuple[NDArray[np.float64], ...]:

@@ -130,6 +130,22 @@ def _fill(image: NDArray[np.float32], recipe: PreprocessSpec, photo: Pixels, siz
         if plane.shape == size:
             cv2.addWeighted(plane, gain, plane, 0, bias, dst=target, dtype=cv2.CV_32F)
         else:
-            cv2.resize(cv2.addWeighted(plane, gain, plane, 0, bias, dtype=cv2.CV_32F), (width, height), dst=target)
+            _interpolate(cv2.addWeighted(plane, gain, plane, 0, bias, dtype=cv2.CV_32F), target)
     image[:, height:] = 0
     image[:, :height, width:] = 0
+
+
+def _interpolate(plane: NDArray[Any], target: NDArray[np.float32]) -> None:
+    """Resize bilinearly at the very coordinates that torch reads, which come from a step rounded to float32.
+
+    Exact ones would be up to a twentieth of a grey level away, and that is enough to change a detection.
+    """
+    import cv2
+
+    fy, fx = (1 / float(np.float32(old / new)) for old, new in zip(plane.shape, target.shape, strict=True))
+    used_ipp = cv2.ipp.useIPP()
+    cv2.ipp.setUseIPP(False)  # for this thread only; Intel's routine works out its own coordinates
+    try:
+        cv2.resize(plane, (0, 0), target, fx, fy)
+    finally:
+        cv2.ipp.setUseIPP(used_ipp)

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,8 @@ from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import ModelSpec
 from tests.cases import small_spec
 from tests.runtime.specs import detector_spec
+
+ROUNDING = 0.001 / 255 / 0.224  # a thousandth of a grey level; other coordinates would cost ten times that on noise
 
 
 def noise(*size):
@@ -29,8 +33,16 @@ def test_photos_are_prepared_as_torchvision_prepares_them(size, recipe):
     expected, _ = transform_of(spec.preprocess)([torch.from_numpy(photo).permute(2, 0, 1) / 255])
     [batch] = preprocess(spec, [photo])
     assert batch.inputs["image_sizes"].tolist() == [list(expected.image_sizes[0])]
-    # torch rounds its source coordinates to float32; on noise that shows as up to a fiftieth of a grey level.
-    np.testing.assert_allclose(batch.inputs["images"], expected.tensors, rtol=0, atol=0.02 / 255 / 0.224)
+    np.testing.assert_allclose(batch.inputs["images"], expected.tensors, rtol=0, atol=ROUNDING)
+
+
+@pytest.mark.parametrize("size", [(640, 427), (1080, 1920), (97, 61)])
+def test_full_size_photos_are_read_at_torchs_own_coordinates_on_any_thread(size):
+    spec, photo = detector_spec(min_size=800, max_size=1333), noise(*size)
+    expected, _ = transform_of(spec.preprocess)([torch.from_numpy(photo).permute(2, 0, 1) / 255])
+    with ThreadPoolExecutor(3) as pool:
+        for [batch] in pool.map(lambda _: preprocess(spec, [photo]), range(6)):
+            assert abs(batch.inputs["images"] - expected.tensors.numpy()).max() <= ROUNDING
 
 
 def test_sizes_round_as_in_torchvision():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
+from unicodedata import normalize
 
 from rpnkit.errors import InputError, require
 from rpnkit.evaluate.accuracy_data import Annotations, ClassMatch, Image, match_classes, read_annotations
@@ -140,16 +141,22 @@ def check_inputs(
 
 
 def annotated_photos(found: Annotations, folder: StrPath) -> list[Photo]:
-    """Where each listed image is. Names saved on Windows are read too."""
+    """Where each listed image is. Names saved on Windows or macOS are read too."""
     if not Path(folder).is_dir():
         raise InputError(f"--images is {folder}, but must be the folder that the annotations' file names start from.")
-    paths = [Path(folder, image.file_name.replace("\\", "/")) for image in found.images]
+    paths = [_located(folder, image.file_name.replace("\\", "/")) for image in found.images]
     if absent := [path for path in paths if not path.is_file()]:
         raise InputError(
             f"{len(absent)} of the {len(paths)} annotated photos are missing, such as {absent[0]}. "
             "Give --images the folder that the annotations' file names start from."
         )
     return [Photo(path, image.file_name) for path, image in zip(paths, found.images, strict=True)]
+
+
+def _located(folder: StrPath, name: str) -> Path:
+    """macOS keeps an accent as a character of its own, so either the annotations or the files may."""
+    spellings = [Path(folder, spelling) for spelling in (name, normalize("NFC", name), normalize("NFD", name))]
+    return next(filter(Path.is_file, spellings), spellings[0])
 
 
 def _with_names(spec: ModelSpec, path: StrPath | None) -> ModelSpec:

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
+from unicodedata import normalize
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -148,7 +149,7 @@ def match_classes(spec: ModelSpec, found: Annotations) -> ClassMatch:
 
 
 def _plain(name: str) -> str:
-    return " ".join(re.split(r"[\s_-]+", name.casefold().strip()))
+    return " ".join(re.split(r"[\s_-]+", normalize("NFC", name).casefold().strip()))
 
 
 def _some(names: list[Any]) -> str:

@@ -79,7 +79,7 @@ class Diagnosis:
         """
         if found is None or not self._equal(found, self._rows(self.deployed)):
             return "the file itself gives other boxes than its instrumented copy, which runs that image alone."
-        if self.photo is not None and self.source.detector is not None:
+        if self.photo is not None and self.source.detector is not None and not self.is_flat():
             inputs = {name: self.ours[name] for name in self.source.spec.input_names}
             if not self._equal(expected, self._rows(inputs | run_source(self.source, inputs))):
                 return "the source's own code gives other boxes than its networks and settings do. Is it customised?"

@@ -176,11 +176,11 @@ class _Inside:
         self.diverged += any(stage.status == "diverges" for stage in stages)
         if not outcome.parity.unexplained or any(stage.status != "agrees" for stage in stages):
             return outcome
-        if diagnosis.is_flat():
-            return _excused(outcome, "tie", "The image has flat parts, where many anchors have the same logit.")
         if doubt := diagnosis.doubt(outcome.case.expected[outcome.image], outcome.found):
             self.doubts.append(f"Every stage agrees on {outcome.parity.name}, but {doubt}")
             return outcome
+        if diagnosis.is_flat():
+            return _excused(outcome, "tie", "The image has flat parts, where many anchors have the same logit.")
         return _excused(outcome, "drift", "Every stage agrees on this image.")
 
     def tensors(self, outcome: _Outcome) -> dict[str, Mapping[str, Array]]:

@@ -77,9 +77,8 @@ def open_reference(
     if name is not None and is_saved_reference(name):
         return saved_reference(name, model, find_data(data, model) if data else ())
     if not data:
-        raise InputError(
-            "Give the data to verify on with --data, or a file that --save-reference wrote with --reference."
-        )
+        other = f"{name} is not one" if name else "give that with --reference"
+        raise InputError(f"Give the data to verify on with --data. Only a saved reference holds its own: {other}.")
     if name is not None and Path(name).is_file() and Path(name).suffix.lower() in (".npz", ".safetensors"):
         raise InputError(
             f"{name} is not a file that --save-reference wrote, or its start is damaged. "

@@ -82,14 +82,15 @@ def _takes(spec: ModelSpec) -> str:
 
 def read_sample(file: DataFile, spec: ModelSpec) -> Sample:
     """The photo, or the tensors checked and in the model's types."""
+    name = file.name.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
     if file.is_photo:
         recipe_of(spec)
         photo = read_photo(file.path)
-        return Sample(file.name, file.digest, photo, {})
+        return Sample(name, file.digest, photo, {})
     with open_tensors(file.path, zipped=file.path.suffix.lower() == ".npz") as tensors:
         names = _wanted(tensors.names, spec)
         inputs = _as_inputs(dict(zip(names, tensors.read(names), strict=True)), spec)
-    return Sample(file.name, file.digest, None, inputs)
+    return Sample(name, file.digest, None, inputs)
 
 
 def input_type(spec: ModelSpec) -> type:

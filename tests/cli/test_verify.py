@@ -129,6 +129,18 @@ def test_tampered_outputs_fail(tmp_path, change):
         assert not verify(path, with_outputs_changed(model, change), reference).passed
 
 
+@pytest.mark.parametrize(
+    ("device", "lowering", "excused"),
+    [("cpu", None, False), ("cuda:0", "fused", False), ("cuda:0", None, True), ("cuda:0", "merge", True)],
+)
+def test_ties_are_excused_only_on_the_backends_that_lose_their_order(tmp_path, device, lowering, excused):
+    with load(path := exported(small_spec())) as model:
+        model.device, model.lowering = device, lowering
+        reference = open_reference(model.spec, [small_heads(tmp_path / "a.npz", "all-equal")], None, None)
+        parity = verify(path, with_outputs_changed(model, swap_rows), reference)
+    assert (parity.passed, parity.excused) == ((True, {"tie": 2}) if excused else (False, {}))
+
+
 def test_a_batch_larger_than_an_engines_is_split(tmp_path):
     with load(path := exported(small_spec())) as model:
         model.max_batch, batches = 1, []
@@ -176,6 +188,13 @@ def test_a_damaged_or_newer_saved_reference_is_named(model, saved, tmp_path):
         tmp_path / "new.npz", **arrays | {"rpnkit_reference": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     )
     assert "Upgrade rpnkit" in rpnkit("verify", model, "--reference", tmp_path / "new.npz").err
+
+
+def test_a_file_name_that_is_not_unicode_is_reported(tmp_path):
+    small_heads(tmp_path / "caf\udce9.npz")
+    outputs = [word for name in ("json", "html", "save-reference", "dump") for word in (f"--{name}", tmp_path / name)]
+    assert rpnkit("verify", exported(small_spec()), "--data", tmp_path, *outputs).status == 0
+    assert json.loads((tmp_path / "json").read_text())["models"][0]["parity"]["images"][0]["name"].startswith("caf")
 
 
 def test_the_dump_has_the_tensors_between_the_stages(model, saved, tmp_path):

@@ -131,6 +131,8 @@ def test_classes_are_matched_by_name_or_else_by_label():
     assert set(matched(classes=17).categories) == {3, 17, None}
     with pytest.raises(InputError, match=r"Hot_Dog.*'hot dgo'"):
         matched(["cat", "hot dgo"])
+    with pytest.raises(InputError, match="do not line up"):
+        matched(["bird"])
     with pytest.raises(InputError, match="labels 1 to 2"):
         matched(classes=2)
 
@@ -149,10 +151,12 @@ def test_boxes_and_masks_are_scored_in_the_photos_own_pixels_under_the_annotatio
     model = toy_detector(tmp_path / "toy.onnx", detector_spec().replace(class_names=["bird", "hot dog", "cat"]))
     outline = [[75, 50, 225, 50, 225, 150, 75, 150]]  # the middle of the photo, where the toy finds its second class
     data = synthetic(2)[0] | {"categories": CATEGORIES}
+    data["images"][1]["file_name"] = "from windows\\cafe\u0301.jpg"
     data["annotations"] = [{"image_id": 10, "category_id": 17, "bbox": [75, 50, 150, 100], "segmentation": outline}]
     (tmp_path / "a.json").write_text(json.dumps(data))
     Image.new("RGB", SIZE[::-1], "white").save(tmp_path / "10.jpg")
-    Image.new("RGB", SIZE[::-1], "black").save(tmp_path / "11.jpg")
+    (tmp_path / "from windows").mkdir()
+    Image.new("RGB", SIZE[::-1], "black").save(tmp_path / "from windows/café.jpg")
     command = (
         "eval",
         model,
@@ -192,7 +196,6 @@ def test_without_torch_ap_is_that_of_torchvision_scored_by_pycocotools(tmp_path)
     report = json.loads((tmp_path / "ap.json").read_text())
     for task in ("bbox", "segm"):
         expected = pycocotools_result(data, rows, task)[0]
-        print(task, report[task]["AP"], expected)
         assert expected > 0.01 and report[task]["AP"] == pytest.approx(expected, abs=5e-4)
 
 

@@ -20,7 +20,7 @@ from tests.evaluate.tampering import relabelled, scaled, with_outputs_changed
 from tests.models import exported_detector
 
 STAGES = ["resize", "backbone", "RPN head", "proposals", "RoIAlign", "box head", "detections", "mask RoIAlign", "masks"]
-DRIFTS = "coco/images/000000006818.jpg"  # two of its proposals are within rounding of each other
+DRIFTS = "coco/images/000000006818.jpg"  # a plain wall, on which rounding easily flips a proposal
 
 
 def source(function="mask_rcnn"):

@@ -87,7 +87,8 @@ def multi_level_roi_align(spec: RoiAlignSpec, features: Sequence[Tensor], boxes:
     if len(features) != len(spec.strides):
         raise InputError(f"The spec has {len(spec.strides)} levels, but there are {len(features)} feature maps.")
     for level, feature in enumerate(features):
-        _check_shape(f"features_{level}", feature, batch, *features[0].shape[1:2], *feature.shape[-2:])
+        sides = (max(side, 1) for side in (*features[0].shape[1:2], *feature.shape[-2:]))
+        _check_shape(f"features_{level}", feature, batch, *sides)
     channels_last = not features[0].is_contiguous() and features[0].stride(1) == 1
     layout = torch.channels_last if channels_last else torch.contiguous_format
     tensors = {f"features_{i}": t.contiguous(memory_format=layout) for i, t in enumerate(_one_type(features))}

@@ -1,9 +1,11 @@
 """What the compiled code shows with no GPU: registers, spills, programs, and how well the loads coalesce."""
 
+import math
 import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,37 +19,37 @@ from rpnkit.plugins.ptx import Ptx
 from rpnkit.spec import DetectionSpec
 from scripts.gpu_checks.emulator import Emulator
 from scripts.gpu_checks.launching import plugin_ptx, through_ptx
-from scripts.gpu_checks.workload import BASE_SIZE, Options, base_case
+from scripts.gpu_checks.workload import BASE_SIZE, Check, Options, resized
 from tests.cases import SAMPLE, read_case
 from tests.kernels.jobs import pooling, proposing, roi_align_spec, selecting
 
 _CLASSES, _CHANNELS = 90, 256
 
 
-def run(options: Options) -> Iterator[dict[str, Any]]:
-    """A row for each launch of Mask R-CNN's stages at 800x1344, batch 1, on sm_90.
-
-    `sectors_per_load` is counted by the emulator. 32 consecutive floats are 4 sectors, and 32 scattered ones are 32.
-    """
+def checks(_options: Options) -> Iterator[Check]:
+    """Each launch of Mask R-CNN's stages at 800x1344, batch 1, for sm_90."""
     jobs = {
-        "proposals": proposing(base_case(options)),
+        "proposals": proposing(resized(read_case(SAMPLE), BASE_SIZE)),
         "pooling": pooling("torchvision", 7, [64], rows=64, channels=32, image=BASE_SIZE),
         "detections": selecting([1000], rows=1000, num_classes=_CLASSES),
     }
     for stage, job in jobs.items():
         through_ptx(device := Emulator(), job.function, job.spec, *job.inputs)
-        for launch, types, _, (grid, scalars, _) in launches(base_chains()[stage]):
-            ptx, counters = plugin_ptx(launch, types, scalars, device), device.counters[launch.name]
-            resources = assemble(ptx, device.compute_capability)
-            yield {
-                "name": f"{stage}: {launch.name}",
-                "passed": resources["spilled_bytes"] == 0,
-                "programs": grid[0] * grid[1] * grid[2],
-                "threads": ptx.threads,
-                **resources,
-                "shared_bytes": ptx.shared_bytes,
-                "sectors_per_load": round(counters["sectors"] / counters["loads"], 1),
-            }
+        for launch, types, _, geometry in launches(base_chains()[stage]):
+            yield f"{stage}: {launch.name}", partial(_describe, launch, types, geometry, device)
+
+
+def _describe(launch: Launch, types: dict[str, str], geometry: Geometry, device: Emulator) -> dict[str, Any]:
+    """The emulator counts the sectors that a warp's load touches: 4 for consecutive floats, 32 for scattered ones."""
+    ptx, counters = plugin_ptx(launch, types, geometry.scalars, device), device.counters[launch.name]
+    resources = assemble(ptx, device.compute_capability)
+    return {
+        "passed": resources["spilled_bytes"] == 0,
+        "programs": math.prod(geometry.grid),
+        "threads": ptx.threads,
+        **resources,
+        "sectors_per_load": round(counters["sectors"] / counters["loads"], 1),
+    }
 
 
 def base_chains(top_k: int = 1000) -> dict[str, Sequence[Launch]]:

@@ -1,0 +1,20 @@
+"""The plugins' own PTX, launched through cuda-bindings as TensorRT would launch it, against the reference."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+
+from scripts.gpu_checks.emulator import Emulator
+from scripts.gpu_checks.launching import Gpu, through_ptx
+from scripts.gpu_checks.workload import Check, Options, jobs
+from tests.kernels.jobs import Job
+
+
+def checks(options: Options) -> Iterator[Check]:
+    for name, job in jobs(options):
+        yield name, partial(_check, job, options)
+
+
+def _check(job: Job, options: Options) -> None:
+    with nullcontext(Emulator()) if options.dry_run else Gpu() as device:
+        job.check(through_ptx(device, job.function, job.spec, *job.inputs))

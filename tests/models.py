@@ -47,5 +47,5 @@ def exported_detector(masks=True, **options):
 def session(model):
     """A stock ONNX Runtime session on one thread, from a path or bytes."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -1,0 +1,87 @@
+"""The other routes: torchvision in eager mode, its own ONNX export, and OpenVINO's GenerateProposals."""
+
+import io
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import RegionProposalNetwork
+
+from tests.cases import Case
+from tests.models import session
+
+
+class TorchvisionProposals(nn.Module):
+    """torchvision's RPN with the settings and image sizes of `case`, on (objectness..., deltas...)."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        spec, self.levels = case.spec, case.spec.levels
+        before, after = ({"testing": count} for count in (spec.pre_nms_top_n, spec.output_size))
+        anchors = AnchorGenerator(spec.anchor_sizes, spec.ratios_per_level)
+        self.rpn = RegionProposalNetwork(anchors, None, 0.7, 0.3, 256, 0.5, before, after, spec.nms_thresh)
+        sizes = [(height, width) for height, width in case.image_sizes.tolist()]
+        self.images = ImageList(torch.zeros(()).expand(len(sizes), 3, *sizes[0]), sizes)
+        self.eval()
+
+    def forward(self, *heads: Tensor) -> list[Tensor]:
+        self.rpn.head = lambda _: (heads[: self.levels], heads[self.levels :])
+        return self.rpn(self.images, dict(enumerate(heads[: self.levels])))[0]
+
+
+def exported_by_torchvision(
+    module: nn.Module, example: Sequence[Tensor], dynamic_rows: bool = False
+) -> Callable[[Sequence[Tensor]], list[np.ndarray]]:
+    """`module` through the only exporter that takes torchvision's detectors, in ONNX Runtime on one thread."""
+    file, names = io.BytesIO(), [f"input_{number}" for number in range(len(example))]
+    axes = {name: [0] for name in names} if dynamic_rows else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            module, tuple(example), file, dynamo=False, opset_version=17, input_names=names, dynamic_axes=axes
+        )
+    loaded = session(file.getvalue())
+    used = {value.name for value in loaded.get_inputs()}
+    return lambda inputs: loaded.run(None, {n: t.numpy() for n, t in zip(names, inputs, strict=True) if n in used})
+
+
+def openvino_proposals(case: Case) -> Callable[[Sequence[Tensor]], list[np.ndarray]]:
+    """One GenerateProposals a level, with fixed shapes and torchvision's anchors as constants, then the merge."""
+    sys.modules["openvino.tools.ovc"] = None  # the converter, which is not needed, reports its import to its vendor
+    import openvino
+    from openvino import opset13 as ops
+
+    spec, peer = case.spec, TorchvisionProposals(case)
+    anchors = peer.rpn.anchor_generator(peer.images, case.objectness)[0].split([t[0].numel() for t in case.objectness])
+    inputs = [ops.parameter(list(t.shape), np.float32) for t in (*case.objectness, *case.deltas)]
+    image_info = ops.constant(np.float32([[*size, 1] for size in case.image_sizes.tolist()]))
+    outputs: list[Any] = []
+    for level, logits in enumerate(case.objectness):
+        grid = ops.constant(anchors[level].reshape(*logits.shape[2:], -1, 4).numpy())
+        counts = spec.pre_nms_top_n, spec.output_size
+        outputs += ops.generate_proposals(
+            image_info, grid, inputs[spec.levels + level], inputs[level], peer.rpn.min_size, spec.nms_thresh, *counts
+        ).outputs()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    request = openvino.Core().compile_model(openvino.Model(outputs, inputs), "CPU", settings).create_infer_request()
+
+    def run(heads: Sequence[Tensor]) -> list[np.ndarray]:
+        found = request.infer([t.numpy() for t in heads], share_inputs=True, share_outputs=True).to_tuple()
+        boxes, scores = (
+            zip(
+                *(np.split(rows, ends.cumsum()[:-1]) for rows, ends in zip(part, found[2::3], strict=True)), strict=True
+            )
+            for part in (found[0::3], found[1::3])
+        )
+        return [
+            np.concatenate(image_boxes)[np.argsort(-np.concatenate(image_scores))[: spec.output_size]]
+            for image_boxes, image_scores in zip(boxes, scores, strict=True)
+        ]
+
+    return run

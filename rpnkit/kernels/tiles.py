@@ -22,5 +22,5 @@ def load_count(pointers, capacity):
 
 @triton.jit
 def store_tile(pointers, values, mask):
-    size: tl.constexpr = pointers.numel
-    tl.store(tl.reshape(pointers, [size]), tl.reshape(values, [size]), mask=tl.reshape(mask, [size]))
+    flat_mask = tl.reshape(mask, [pointers.numel])
+    tl.store(tl.reshape(pointers, [pointers.numel]), tl.reshape(values, [pointers.numel]), mask=flat_mask)

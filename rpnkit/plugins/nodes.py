@@ -74,7 +74,7 @@ def _chain_nodes(stage: str, chain: dict[str, Launch], values: dict[str, ir.Valu
         inputs = [values[name] for name in launch.input_names]
         outputs = {name: _value(f"{DOMAIN}.{stage}.{name}", dtype) for name, dtype in launch.output_types.items()}
         values |= outputs
-        attributes = {"plugin_namespace": DOMAIN, "aot": 1}
+        attributes: dict[str, str | int] = {"plugin_namespace": DOMAIN, "aot": 1}
         yield ir.node(op_type, inputs, attributes, domain=DOMAIN, outputs=list(outputs.values()), name=op_type)
 
 

@@ -42,8 +42,8 @@ def compile_ptx(
     version = min(ptx_version or newest, newest)
     if version < _OLDEST_PTX.get(compute_capability, 0):  # LLVM would abort the process
         raise RequirementError(
-            f"The plugins for sm_{compute_capability} cannot be written in PTX {version / 10}, the newest that both the "
-            "driver and Triton know. Update the driver or Triton, or use --lowering plain."
+            f"The plugins for sm_{compute_capability} cannot be written in PTX {version / 10}, the newest that both "
+            "the driver and Triton know. Update the driver or Triton, or use --lowering plain."
         )
     kernel = launch.compile(types, scalars, target, version)
     if kernel.metadata.shared > MAX_SHARED_BYTES:

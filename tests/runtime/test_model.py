@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +11,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from rpnkit.errors import InputError, RequirementError
-from rpnkit.runtime import load, read_spec
+from rpnkit.runtime import cores, load, read_spec
 from rpnkit.runtime.onnx_file import read_onnx, spec_from_metadata
 from rpnkit.spec import METADATA_KEY
 from tests.cases import HARD_KINDS, ROOT, assert_same_proposals, hard_case, small_spec
+from tests.docs_blocks import code_blocks
 from tests.models import exported
 from tests.runtime.fake_gpu import OnGpu
 from tests.runtime.specs import detector_spec, toy_detector
@@ -217,3 +220,30 @@ def test_onnx_runtime_on_a_gpu_takes_host_and_device_arrays():
     with load(exported(SPEC), "cuda") as model:
         for feeds in (case.feeds, {name: torch.from_numpy(array).cuda() for name, array in case.feeds.items()}):
             assert_same_proposals(model.infer(feeds).values(), case.expected)
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    toy_detector("detector.onnx")
+    Image.new("RGB", (128, 96), "white").save("photo.jpg")
+    exec(*code_blocks("runtime.md", "python"), names := {})
+    assert names["found"].boxes.tolist() == [[32, 24, 96, 72]] and names["mask"].any()
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_a_containers_cpu_quota_bounds_the_default_threads(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert cores.cores() == expected

@@ -40,6 +40,7 @@ def read_entries(path: StrPath) -> list[Entry]:
             entries = _from_data(json.loads(text))
         else:
             entries = _from_lines([line.strip() for line in re.split(r"[\r\n]", text) if line.strip(" \t,;")])
+        entries = [Entry(" ".join(entry.name.split()), entry.id) for entry in entries]
         _check(entries)
     except UnicodeDecodeError as error:
         raise InputError(f"The class names in {path} are not UTF-8 (at byte {error.start}). Save as UTF-8.") from error
@@ -53,6 +54,8 @@ def _check(entries: list[Entry]) -> None:
         raise InputError("It lists none. Write one name a line.")
     if unnamed := [entry for entry in entries if not entry.name]:
         raise InputError(f"Entry {entries.index(unnamed[0]) + 1} has no name.")
+    if garbled := [entry.name for entry in entries if re.search(r"[\x00-\x1f\x7f-\x9f]", entry.name)]:
+        raise InputError(f"The name {garbled[0]!r:.60} holds a control character.")
     (most_used, uses), *_ = Counter(entry.id for entry in entries).most_common(1)
     if most_used is not None and uses > 1:
         raise InputError(f"The id {most_used} is given {uses} times.")
@@ -61,8 +64,8 @@ def _check(entries: list[Entry]) -> None:
 def _from_lines(lines: list[str]) -> list[Entry]:
     lines = [line for line in lines if not line.startswith("# ")]
     for delimiter in "\t;,":
-        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
-        if entries := _from_table(rows):
+        rows = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+        if entries := _from_table([[cell.strip() for cell in row] for row in rows]):
             return entries
     for pattern in (_ID_FIRST, _ID_LAST):
         matches = [match for line in lines if (match := pattern.fullmatch(line))]
@@ -103,9 +106,11 @@ def _from_data(data: Any) -> list[Entry]:
 
 
 def _name(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise InputError(f"A name is a {type(value).__name__}, but must be text. In YAML, put it in quotes.")
-    return str(value).strip()
+    return str(value)
 
 
 def _id(value: Any) -> int:

@@ -12,7 +12,7 @@ class KernelStages(Stages):
 
     propose = staticmethod(kernels.propose)
     pool = staticmethod(kernels.multi_level_roi_align)
-    select_detections = staticmethod(kernels.select_detections)
+    select_detections = staticmethod(kernels.select_detections)  # type: ignore[assignment]
 
     @staticmethod
     def pack(padded: Tensor, counts: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def view_of(module: ModuleT) -> ModuleT:
     for name, part in module.named_modules():
         if isinstance(part, torch.jit.ScriptModule):
             refuse(f"{name or 'the model'}, which is TorchScript", "Give the module that it was made from.")
-        views[part] = type(part).__new__(type(part))
+        views[part] = part.__new__(type(part))
 
     def own(value: Any) -> Any:
         """Modules also reach each other through plain lists, as all of detectron2's backbones do."""
@@ -57,7 +57,7 @@ def require_stock(name: str, part: Any, stock: type, methods: Sequence[str], rem
         own = getattr(type(part), method)
         if method in vars(part) or not (own is getattr(stock, method) or own.__module__.startswith("rpnkit.")):
             refuse(f"{name} ({type(part).__name__}), which overrides {method}", remedy)
-    if methods and isinstance(part, nn.Module) and (part._forward_hooks or part._forward_pre_hooks):
+    if "forward" in methods and isinstance(part, nn.Module) and (part._forward_hooks or part._forward_pre_hooks):
         refuse(f"the forward hook on {name}", "Remove the hook first.")
 
 

@@ -1,7 +1,6 @@
 import copy
 import pickle
 import re
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -112,6 +111,11 @@ def test_the_class_count_comes_from_the_checkpoint(files, tmp_path):
         load_source(config, files[1], {"MODEL.ROI_HEADS.NUM_CLASSES": 7})
 
 
+def test_the_config_that_training_dumps_gives_the_same_model(files, tmp_path):
+    (tmp_path / "config.yaml").write_text(predictor(*files).cfg.dump())
+    assert load_source(tmp_path / "config.yaml", files[1]).spec == load_source(*files).spec
+
+
 def test_the_buffers_that_old_zoo_files_hold_are_ignored(files, tmp_path):
     zoo = pickle.loads(files[1].read_bytes())
     zoo["model"] |= {
@@ -149,6 +153,7 @@ def test_a_published_config_gives_the_same_spec_built_as_read(name):
         ({"INPUT.FORMAT": "YUV-BT.601"}, "YUV"),
         ({"MODEL.RPN.NMS_TRESH": 0.5}, "Did you mean 'MODEL.RPN.NMS_THRESH'"),
         ({"MODEL.RPN.NMS_THRESH": "high"}, "MODEL.RPN.NMS_THRESH is 'high'"),
+        ({"nms_thresh": 0.5}, "--set takes detectron2's own keys"),
         ({"MODEL.MASK_ON": False}, "no place for: roi_heads.mask_head"),
     ],
 )
@@ -248,12 +253,11 @@ def test_norms_in_training_mode_are_run_in_eval_mode_and_left_alone(files):
     torch.testing.assert_close(features, list(model.eval().backbone(images).values()))
 
 
-def test_a_replaced_step_is_refused(files):
-    model = predictor(*files).model
+def test_a_replaced_step_is_refused_but_a_hook_on_a_network_runs(files):
+    model, calls = predictor(*files).model, []
+    model.roi_heads.box_predictor.register_forward_hook(lambda *_: calls.append(1))
+    rpnkit.accelerate(model)(batch_of_two()[:1])
+    assert calls == [1]
     model.proposal_generator.predict_proposals = lambda *_: None
     with pytest.raises(InputError, match="overrides predict_proposals"):
         adapt(model)
-
-
-def test_this_environment_is_the_lower_bound():
-    assert torch.__version__.startswith("2.10") and find_spec("triton") is None

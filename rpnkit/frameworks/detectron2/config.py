@@ -27,6 +27,8 @@ def read_config(path: str, config: Mapping[str, Any], overrides: Mapping[str, An
     values = {key: value for key, value in _flatten(config) if key.startswith(_INFERENCE)} | dict(overrides)
     refuse_unreadable(values)
     for key, value in values.items():
+        if key not in known and "." not in key:
+            raise InputError(f"With weights, --set takes detectron2's own keys, such as {_CLASSES}, and not {key!r}.")
         if key not in known:
             raise InputError(f"{path}: {unknown_name('detectron2 key', key, known)}")
         if isinstance(known[key], float) and type(value) is int:

@@ -29,7 +29,7 @@ class AcceleratedRCNN(GeneralizedRCNN):
         found_per_image = find(detector, batch.tensors, batch.image_sizes)
         for image, size, found in zip(images, batch.image_sizes, found_per_image, strict=True):
             height, width = image.shape[-2:]
-            boxes = scale_boxes(found.boxes, *(np.float32([height, width]) / np.float32(size)).tolist())
+            boxes = scale_boxes(found.boxes, *np.divide((height, width), size, dtype=np.float32).tolist())
             results.append({"boxes": boxes, "labels": found.labels, "scores": found.scores})
             if found.masks is not None:
                 rule = detector.spec.detections.rules.mask_paste

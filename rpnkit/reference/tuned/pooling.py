@@ -41,7 +41,7 @@ class Pooling:
             rois = torch.cat([image[here, None].float(), boxes[here]], 1)
             pooled[here] = roi_align(features[level].float(), rois, bins, scale, spec.sampling_ratio, spec.aligned)
         heights, widths = (axis.extent.long()[:, None, None] for axis in axes)
-        for members, (y, y_weights), x_taps in _alike(axes, levels, summed.nonzero()[:, 0], bins):
+        for members, (y, y_weights), x_taps in _alike(spec, axes, levels, summed.nonzero()[:, 0]):
             y = (y + image[members, None, None] * heights[members]) * widths[members]
             _sum_taps(pooled.flatten(2).numpy(), members, pixels, levels[members], (y, y_weights), x_taps)
         return pooled
@@ -80,20 +80,30 @@ def _sum_taps(
             _transpose(list(sums.view(-1, cells, channels).numpy()), [pooled[row] for row in rows[part].tolist()])
 
 
-def _alike(axes: tuple[Axis, Axis], levels: Tensor, rows: Tensor, bins: int) -> Iterator[tuple[Tensor, Taps, Taps]]:
+def _alike(
+    spec: RoiAlignSpec, axes: tuple[Axis, Axis], levels: Tensor, rows: Tensor
+) -> Iterator[tuple[Tensor, Taps, Taps]]:
     """`rows` in groups that take as many samples, each in the order of `levels`, with their taps along y and x."""
-    # Past 4, counts round up to a power of two, which keeps the groups few. The extra samples weigh nothing.
-    samples = torch.stack([axis.samples for axis in axes]).clamp(min=1)
-    along_y, along_x = torch.where(samples > 4, samples.log2().ceil().exp2(), samples).long()
+    samples = torch.stack([axis.samples for axis in axes])
+    # Adaptive counts round up to a power of two, which keeps the groups few. The extra samples weigh nothing.
+    along_y, along_x = (samples if spec.sampling_ratio else samples.clamp(min=2).log2().ceil().exp2()).long()
     by_level = rows[levels[rows].argsort()]
     kinds, order = (along_y << 32 | along_x)[by_level].sort(stable=True)
     for kind, first, end in _runs(kinds):
         members = by_level[order[first:end]]
         y, x = (
-            axis_taps(Axis(*(values[members] for values in axis)), bins, torch.arange(float(count))[None])
+            axis_taps(Axis(*(values[members] for values in axis)), spec.output_size, torch.arange(float(count))[None])
             for axis, count in zip(axes, divmod(kind, 1 << 32), strict=True)
         )
-        yield members, y, x
+        yield (members, y, x) if spec.sampling_ratio else (members, _merged(*y), _merged(*x))
+
+
+def _merged(pixels: Tensor, weights: Tensor) -> Taps:
+    """One tap a pixel. S adaptive samples are at most a pixel apart, so their 2S taps fall on S + 1 pixels."""
+    first, last, span = pixels[..., :1], pixels[..., -1:], pixels.shape[2] // 2 + 1
+    places = (pixels - first).clamp(max=span - 1)  # rounding can put a weightless tap one further
+    sums = weights.new_zeros(*weights.shape[:2], span).scatter_add_(2, places, weights)
+    return torch.minimum(first + torch.arange(span), last), sums
 
 
 def _runs(ascending: Tensor) -> Iterator[tuple[int, int, int]]:

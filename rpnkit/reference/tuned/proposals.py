@@ -1,6 +1,7 @@
 """The proposal stage with few operator calls: NumPy picks each level's best, and all levels are decoded at once."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from rpnkit.reference.suppression import suppress
 from rpnkit.reference.tuned.suppression import survivors
 from rpnkit.spec import ProposalSpec, check_head_shapes
 
+_grid_anchors = lru_cache(maxsize=256)(grid_anchors)
+
 
 def propose(
     spec: ProposalSpec,
@@ -26,7 +29,7 @@ def propose(
     check_head_shapes(spec, [t.shape for t in objectness], [t.shape for t in deltas], image_sizes.shape)
     grids = [(t.shape[2], t.shape[3]) for t in objectness]
     anchors = [
-        grid_anchors(spec, level, grids[level][1], steps, image_sizes.device)
+        _grid_anchors(spec, level, grids[level][1], steps, image_sizes.device)
         for level, steps in enumerate(anchor_steps(spec, grids, padded_size))
     ]
     per_image = [
@@ -52,9 +55,9 @@ def propose_for_image(
         per_cell = scores.shape[0]
         chosen, best = _best(scores.detach().float().flatten(1).numpy(), spec.top_k, spec.min_logit)
         cell, kind = np.divmod(chosen, per_cell)
-        chosen_deltas = moves.detach().float().numpy().reshape(per_cell, 4, -1)[kind, :, cell]
-        anchors = anchors_at[level](torch.from_numpy(chosen)).numpy()
-        parts.append((best, np.full(len(best), level), anchors.T, chosen_deltas.T))
+        moved_by = moves.detach().float().numpy().reshape(per_cell, 4, -1)[kind, :, cell]
+        placed = anchors_at[level](torch.from_numpy(chosen)).numpy()
+        parts.append((best, np.full(len(best), level), placed.T, moved_by.T))
     joined = [np.concatenate(part, -1) for part in zip(*parts, strict=True)]
     order = np.argsort(-joined[0], kind="stable")
     # Coordinates go first, [4, n]: arithmetic along a last axis of 2 is several times slower.

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 from rpnkit.errors import InputError
 from rpnkit.evaluate.baseline import Baseline, gate_verdict
 from rpnkit.evaluate.environment import describe_environment
+from rpnkit.evaluate.latency import busy_notes
 from rpnkit.evaluate.report import ModelReport, Report, Step
 from rpnkit.evaluate.report_text import latency_sentence
 from rpnkit.evaluate.samples import DataFile, Sample, read_sample
@@ -75,7 +77,7 @@ def bench(
         kind="bench",
         passed=all(row.passed for row in comparisons),
         verdict=gate_verdict(comparisons) if earlier else " ".join(map(latency_sentence, entries)),
-        notes=[] if files else [_MADE_UP_NOTE],
+        notes=busy_notes(chain(*latencies)) + ([] if files else [_MADE_UP_NOTE]),
         steps=[Step(name="bench", status="done", detail=", ".join(names)), stopwatch.pytorch_step()],
         models=entries,
         pytorch=list(stopwatch.pytorch.values()),

@@ -13,6 +13,7 @@ from rpnkit.evaluate.baseline import gate_verdict
 from rpnkit.evaluate.deployment_engines import choose
 from rpnkit.evaluate.deployment_plan import ENGINE, FAILED, ONNX, DeployOptions, Plan, make_plan
 from rpnkit.evaluate.description import assumptions
+from rpnkit.evaluate.latency import busy_notes
 from rpnkit.evaluate.parity import verify
 from rpnkit.evaluate.progress import Progress, Silent
 from rpnkit.evaluate.references import Reference, save_reference
@@ -103,7 +104,7 @@ class _Job:
             kind="deploy",
             passed=not failures,
             verdict=" ".join(failures or _successes(onnx, kept)),
-            notes=self.notes,
+            notes=self.notes + busy_notes(timing for entry in (onnx, *engines) for timing in entry.latency),
             steps=self.steps,
             models=[entry.model_copy(update={"file": placed.get(str(entry.file))}) for entry in (onnx, *engines)],
             pytorch=list(self.stopwatch.pytorch.values()),

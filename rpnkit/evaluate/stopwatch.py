@@ -85,7 +85,7 @@ class Stopwatch:
             taking_part = [number for number, (_, sizes) in enumerate(models) if batch in sizes]
             ours = [self._contestant(models[number][0], batch) for number in taking_part]
             with self._rivals([contestant.device for contestant in ours]) as rivals:
-                timings = measure([*ours, *rivals], self.options.seconds)
+                timings = measure([*ours, *rivals], self.options.seconds, self.options.threads)
             self.pytorch |= {timing.device: timing for timing in timings[len(ours) :]}
             for number, timing in zip(taking_part, timings, strict=False):
                 rival = self.pytorch.get(timing.device) if batch == 1 else None
@@ -135,9 +135,11 @@ class Stopwatch:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.options.threads)
             original: Any = source.original
-            if original is not None:
-                undo.callback(original.model.to, next(original.model.parameters(), torch.empty(0)).device)
-                original.model.to(device)
+            networks = [original.model, source.exportable] if original else []  # for photos, and for tensors
+            for network in networks:
+                undo.callback(network.to, next(network.parameters(), torch.empty(0)).device)
+            for network in networks:
+                network.to(device)
             yield [Contestant(device, 1, [partial(_run_original, source, image, device) for image in self.images])]
 
 

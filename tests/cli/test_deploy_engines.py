@@ -109,6 +109,8 @@ def test_no_engine_at_all_is_an_error_only_when_one_is_required(deploy, require,
 def test_one_lowering_can_be_asked_for_and_its_engine_benched_and_inspected(deploy):
     assert deploy("--lowering", "merge", merge=1).status == 0
     assert "the merge lowering" in rpnkit("inspect", "out/model.plan").out
+    timed = rpnkit("bench", "out/model.plan", "rpn.onnx", "--seconds", 0.01, "--threads", 1).out
+    assert "TensorRT (merge) on cuda:0" in timed and "copies" in timed and timed.count("vs PyTorch") >= 1
     assert_refused(rpnkit("bench", "out/model.plan", "--batch-size", 5), "--max-batch 5")
     assert deploy("--lowering", "plain", "--json", "old.json", plain=1).status == 0
     result = deploy("--lowering", "plain", "--baseline", "old.json", plain=1e6)
@@ -121,3 +123,11 @@ def test_one_lowering_can_be_asked_for_and_its_engine_benched_and_inspected(depl
 )
 def test_what_the_engines_could_not_run_is_refused_first(deploy, option, cause):
     assert_refused(deploy(*option), cause)
+
+
+@pytest.mark.tensorrt
+def test_on_a_real_gpu_every_engine_that_builds_passes(tmp_path):
+    assert rpnkit("demo", "-o", tmp_path, "--require", "tensorrt").status == 0
+    report = read_json(tmp_path / "report.json")
+    assert [step for step in report["steps"] if step["status"] == "failed"] == []
+    assert len(report["models"]) > 1 and all(model["latency"] for model in report["models"])

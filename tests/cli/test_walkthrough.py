@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torchvision.io import decode_image
 from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
 
 from rpnkit import runtime
@@ -25,7 +24,7 @@ def write_the_reader_s_files():
     Path("photos").mkdir()
     for target in ("photos/1.jpg", "photo.jpg"):
         shutil.copy(min(shared("coco/images").iterdir()), target)
-    photo = decode_image("photo.jpg") / 255
+    photo = torch.tensor(read_photo("photo.jpg")).permute(2, 0, 1) / 255
     torch.manual_seed(0)
     model = fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=len(CLASSES) + 1)
     for layer in model.modules():  # with the initial statistics every activation fades to zero, and all scores tie

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rpnkit.evaluate import latency
-from rpnkit.evaluate.latency import Contestant, measure
+from rpnkit.evaluate.latency import Contestant, busy_notes, measure
 from rpnkit.evaluate.samples import Sample
 from rpnkit.evaluate.stage_times import split_by_stage
 from rpnkit.evaluate.workload import choose_images
@@ -12,9 +12,9 @@ from rpnkit.evaluate.workload import choose_images
 
 class Clock:
     def __init__(self, monkeypatch):
-        self.now, self.log = 0.0, []
+        self.now, self.log, self.share = 0.0, [], 1.0
         monkeypatch.setattr(latency, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(latency, "_machine_speed", lambda: 1000.0)
+        monkeypatch.setattr(latency, "_yardstick", lambda: (1000.0, self.share))
 
     def call(self, name, milliseconds):
         """`milliseconds` takes the number of earlier calls."""
@@ -58,6 +58,13 @@ def test_contestants_take_turns_and_slow_ones_still_get_three_rounds_of_every_in
 def test_a_machine_that_changes_speed_shows_as_noise(clock):
     (timing,) = measure([Contestant("cpu", 1, [clock.call("a", lambda _: 2 if clock.now < 1.5 else 3)])], seconds=2)
     assert timing.noise == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(("share", "warned"), [(0.97, False), (0.4, True)])
+def test_a_busy_machine_is_pointed_out(clock, share, warned):
+    clock.share = share
+    timings = measure([Contestant("cpu", 1, [clock.call("a", lambda _: 10)])], seconds=0.1)
+    assert ["40% of a core" in note for note in busy_notes(timings)] == [True] * warned
 
 
 def test_a_fast_model_leaves_a_bounded_number_of_samples(clock):

@@ -40,7 +40,8 @@ def deploy(
 ) -> Report:
     """Deploy a source or an ONNX file into `folder`, and return the report that is written there.
 
-    An error leaves `folder` as it was. A failed check replaces only the report: its models go to `folder`/failed.
+    An error leaves `folder` as it was. After a failed check the models go to `folder`/failed, and so do the
+    reports if an earlier deployment is there.
     """
     plan, progress = make_plan(model, reference, Path(folder), options or DeployOptions()), progress or Silent()
     with TemporaryDirectory(prefix="rpnkit-deploy-") as scratch:
@@ -98,7 +99,8 @@ class _Job:
         failures = list(_failures([onnx] if kept else [onnx, *engines], accuracy, comparisons))
         if plan.options.require_tensorrt and not kept and not failures:
             failures = [_NO_ENGINE]
-        files = self._files(plan.folder / FAILED if failures else plan.folder, kept)
+        home = plan.folder / FAILED if failures else plan.folder
+        files = self._files(home, kept)
         placed = {str(source): str(target) for target, source in files.items()}
         report = Report(
             kind="deploy",
@@ -113,7 +115,7 @@ class _Job:
             environment=machine,
             command=list(plan.options.command),
         )
-        json, html = plan.reports
+        json, html = plan.reports(home if (plan.folder / ONNX).exists() else plan.folder)  # a model keeps its proof
         changed = {target: source for target, source in files.items() if target.resolve() != source.resolve()}
         contents: dict[Any, Any] = {json: report.to_json(), html: report.to_html(), **changed}
         write_files(contents)  # which replaces the last first, so a report never comes before its models

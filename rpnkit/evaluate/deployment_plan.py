@@ -70,9 +70,8 @@ class Plan:
     def runs_engines(self) -> bool:
         return self.builds_engines and not self.no_gpu
 
-    @property
-    def reports(self) -> tuple[Path, Path]:
-        return self.options.json or self.folder / "report.json", self.options.html or self.folder / "report.html"
+    def reports(self, home: Path) -> tuple[Path, Path]:
+        return self.options.json or home / "report.json", self.options.html or home / "report.html"
 
     def device(self, model: StrPath) -> str:
         return f"cuda:{self.gpu or 0}" if is_engine(model) or self.gpu is not None else "cpu"
@@ -141,7 +140,8 @@ def _outputs(plan: Plan, given: Path | None) -> list[Path | None]:
     models = [home / name for home in homes for name in (ONNX, ENGINE, sidecar_path(ENGINE))]
     written = [path for path in models if not given or path.resolve() != given.resolve()]
     dumped = options.dump and options.dump / "any.safetensors"
-    return [*written, *plan.reports, options.save_onnx, options.save_reference, options.timing_cache, dumped]
+    reports = [*plan.reports(homes[0]), *(set(plan.reports(homes[1])) - {options.json, options.html})]
+    return [*written, *reports, options.save_onnx, options.save_reference, options.timing_cache, dumped]
 
 
 def _annotated_photos(spec: ModelSpec, reference: Reference, options: DeployOptions) -> list[Path]:

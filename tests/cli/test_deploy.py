@@ -64,15 +64,20 @@ def test_with_no_tensorrt_the_rest_is_done_and_the_install_line_is_shown(exports
     assert "rpnkit-deploy-" not in json.dumps(report)
 
 
-def test_a_failed_check_exits_1_and_replaces_no_model(exports):
-    Path("out").mkdir()
-    Path("out/model.onnx").write_text("in production")
-    result = deploy("rpn.onnx", "--reference", "spec.json", "--set", "nms_thresh=0.3", "--dump", "dump")
+def test_a_failed_check_exits_1_and_replaces_no_earlier_deployment(exports):
+    wrong = ["rpn.onnx", "--reference", "spec.json", "--set", "nms_thresh=0.3"]
+    result = deploy(*wrong, "--dump", "dump")
     assert result.status == 1 and "FAIL: model.onnx" in result.out and "nms_thresh" in result.out
-    assert Path("out/model.onnx").read_text() == "in production"
+    assert not Path("out/model.onnx").exists()
     assert Path("out/failed/model.onnx").read_bytes() == Path("rpn.onnx").read_bytes()
     assert not read_json("out/report.json")["passed"] and steps()["time model.onnx"] == "not run"
     assert list(Path("dump").iterdir())
+
+    shutil.rmtree("out")
+    assert deploy("rpn.onnx").status == 0
+    before = contents("out")
+    assert deploy(*wrong).status == 1
+    assert before.items() < contents("out").items() and not read_json("out/failed/report.json")["passed"]
 
 
 def test_a_saved_reference_is_deployed_against_with_no_pytorch(exports):
@@ -102,7 +107,7 @@ def test_a_slowdown_fails_the_deployment(exports):
     old["models"][0]["latency"][0]["p50_ms"] /= 1000
     Path("old.json").write_text(json.dumps(old))
     result = deploy("rpn.onnx", "--baseline", "old.json")
-    assert result.status == 1 and steps()["baseline"] == "failed"
+    assert result.status == 1 and steps("out/failed/report.json")["baseline"] == "failed"
     assert_refused(deploy("spec.json", "--baseline", "old.json", "--precision", "fp16"), "precision")
     assert not exports
 

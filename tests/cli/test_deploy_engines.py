@@ -54,8 +54,10 @@ def deploy(tmp_path, monkeypatch):
         return BuildResult(lowering, 0, sidecar.profile, toolkit)
 
     def scripted(stopwatch, models):
-        ((model, _),), (timings,) = models, time(stopwatch, models)
-        return [[timing.replace(p50_ms=fates.get(model.lowering, 9)) for timing in timings]]
+        return [
+            [timing.replace(p50_ms=fates.get(model.lowering, 9)) for timing in timings]
+            for (model, _), timings in zip(models, time(stopwatch, models), strict=True)
+        ]
 
     monkeypatch.setattr(deployment, "build_engine", build_engine)
     monkeypatch.setattr(Stopwatch, "time", scripted)

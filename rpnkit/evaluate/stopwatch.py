@@ -1,11 +1,11 @@
 """Timing loaded models, and PyTorch beside them, on the same images."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
@@ -79,19 +79,21 @@ class Stopwatch:
         )
 
     def time(self, models: Sequence[tuple[Model, Sequence[int]]]) -> list[list[Timing]]:
-        """Each model at each of its batch sizes. PyTorch takes its turn at batch 1, once on each device."""
+        """Each model at each of its batch sizes. Those on one device take turns, and PyTorch joins their first."""
         found: list[list[Timing]] = [[] for _ in models]
-        for batch in sorted({size for _, sizes in models for size in sizes}):
-            taking_part = [number for number, (_, sizes) in enumerate(models) if batch in sizes]
-            ours = [self._contestant(models[number][0], batch) for number in taking_part]
-            with self._rivals([contestant.device for contestant in ours]) as rivals:
-                timings = measure([*ours, *rivals], self.options.seconds, self.options.threads)
-            self.pytorch |= {timing.device: timing for timing in timings[len(ours) :]}
-            for number, timing in zip(taking_part, timings, strict=False):
-                rival = self.pytorch.get(timing.device) if batch == 1 else None
-                found[number].append(
-                    timing.replace(speedup=round(rival.p50_ms / timing.p50_ms, 3)) if rival else timing
-                )
+        heats = defaultdict(list)
+        for number, (model, sizes) in enumerate(models):
+            for batch in sizes:
+                heats[batch, model.device].append(number)
+        for (batch, device), numbers in sorted(heats.items()):
+            ours = [self._contestant(models[number][0], batch) for number in numbers]
+            with self._rival(device) as rival:
+                timings = measure([*ours, *rival], self.options.seconds, self.options.threads)
+            if rival:
+                self.pytorch[device] = timings.pop()
+            for number, timing in zip(numbers, timings, strict=True):
+                theirs = self.pytorch.get(device) if batch == 1 else None
+                found[number].append(timing.replace(speedup=theirs and round(theirs.p50_ms / timing.p50_ms, 3)))
         return found
 
     def stages(self, path: StrPath, model: Model) -> dict[str, float]:
@@ -119,23 +121,20 @@ class Stopwatch:
         return Contestant(model.device, batch, calls)
 
     @contextmanager
-    def _rivals(self, devices: Sequence[str]) -> Iterator[list[Contestant]]:
-        """PyTorch on the first of `devices` that it has not been timed on."""
-        untimed = [device for device in devices if device not in self.pytorch]
-        if isinstance(self.original, str) or not untimed:
+    def _rival(self, device: str) -> Iterator[list[Contestant]]:
+        """PyTorch at batch 1, unless it has been timed on `device` or cannot be."""
+        if isinstance(source := self.original, str) or device in self.pytorch:
             yield []
             return
         import torch
 
-        device, source = untimed[0], self.original
         if device != "cpu" and not torch.cuda.is_available():
             yield []
             return
         with ExitStack() as undo:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.options.threads)
-            original: Any = source.original
-            networks = [original.model, source.exportable] if original else []  # for photos, and for tensors
+            networks = [source.original.model, source.exportable] if source.original else []
             for network in networks:
                 undo.callback(network.to, next(network.parameters(), torch.empty(0)).device)
             for network in networks:

@@ -112,7 +112,7 @@ def test_one_lowering_can_be_asked_for_and_its_engine_benched_and_inspected(depl
     assert deploy("--lowering", "merge", merge=1).status == 0
     assert "the merge lowering" in rpnkit("inspect", "out/model.plan").out
     timed = rpnkit("bench", "out/model.plan", "rpn.onnx", "--seconds", 0.01, "--threads", 1).out
-    assert "TensorRT (merge) on cuda:0" in timed and "copies" in timed and timed.count("vs PyTorch") >= 1
+    assert "TensorRT (merge) on cuda:0" in timed and "copies" in timed and "PyTorch on cpu" in timed
     assert_refused(rpnkit("bench", "out/model.plan", "--batch-size", 5), "--max-batch 5")
     assert deploy("--lowering", "plain", "--json", "old.json", plain=1).status == 0
     result = deploy("--lowering", "plain", "--baseline", "old.json", plain=1e6)

@@ -48,6 +48,7 @@ class Replay:
         count = len(self.candidates.logits)
         self.scores = self.candidates.scores
         self.members = [np.flatnonzero(self.candidates.levels == level) for level in range(self.spec.levels)]
+        self.corners = [self.candidates.boxes[members].T.copy() for members in self.members]
         self.room = np.full(self.spec.levels, self.spec.level_cap)
         self.waiting = ~self.candidates.reserve | self.any_tie_order
         self.doomed, self.may_go = np.zeros(count, bool), np.zeros(count, bool)
@@ -65,24 +66,30 @@ class Replay:
         for turn in turns:
             if len(self.kept) == self.spec.output_size:
                 break
-            if len(turn) and (owed := self._take_turn(turn)) is not None:
+            if not self.doomed[turn].all() and (owed := self._take_turn(turn)) is not None:
                 return self._blame(owed)
         return self._blame(None) if len(self.kept) < len(self.output) else None
 
     def _take_turn(self, turn: Array) -> int | None:
         """Keep those of `turn`, which have one logit, that come next in the output. Returns one that is overdue."""
-        table, levels = self.candidates, self.candidates.levels[turn]
+        table = self.candidates
         at_cut = table.cut_logits == table.logits[turn[0]]
         places = np.where(at_cut, table.cut_places, len(turn))
-        while True:
-            free = self.waiting[turn] & ~self.doomed[turn] & (self.room[levels] > 0) & (places[levels] > 0)
-            if len(self.kept) == self.spec.output_size or not free.any():
-                return None
-            if not len(same := self._same_as_next_row(turn[free])):
+        lefts = table.boxes[turn, 0]  # a blank image's anchors are all one turn, so each row looks at few of them
+
+        def free(among: Array) -> Array:
+            of = table.levels[among]
+            return among[self.waiting[among] & ~self.doomed[among] & (self.room[of] > 0) & (places[of] > 0)]
+
+        while (row := len(self.kept)) < min(len(self.output), self.spec.output_size):
+            near = turn[np.abs(lefts - self.output.boxes[row, 0]) <= CONTRACT.box_px]
+            if not len(same := self._same_as_next_row(free(near))):
                 break
             self._keep(int(same[0]))
             places[table.levels[same[0]]] -= 1
-        owed = turn[free & ~self.may_go[turn]]
+        if len(self.kept) == self.spec.output_size:
+            return None
+        owed = free(turn[~self.may_go[turn]])
         spares = np.where(at_cut & self.any_tie_order, table.cut_spares, 0)
         overdue = np.bincount(table.levels[owed], minlength=len(spares)) > spares
         owed = owed[overdue[table.levels[owed]]]
@@ -103,7 +110,9 @@ class Replay:
         self.tolerated = max(self.tolerated, self.rival_iou[index])
         if threshold is None:
             return
-        others = self.members[table.levels[index]]
+        (left, top, right, bottom), box = self.corners[table.levels[index]], table.boxes[index]
+        touching = (left < box[2] + 1) & (right > box[0] - 1) & (top < box[3] + 1) & (bottom > box[1] - 1)
+        others = self.members[table.levels[index]][touching]
         others = others[self.waiting[others] & ~self.doomed[others] & (table.logits[others] <= table.logits[index])]
         iou, slack = overlaps(table.boxes[index], table.boxes[others], self.spec.rules.iou_offset)
         self.doomed[others] = iou > threshold + slack

@@ -86,7 +86,7 @@ def verify(
         first_divergence=diverging,
         stages=tuple(stages),
         spec_differences=tuple(changed),
-        notes=tuple(notes if passed or diverging else notes + inside.doubts[:1]),
+        notes=tuple(notes if passed or diverging or changed else notes + inside.doubts[:1]),
         expected=tally.expected,
         matched=tally.matched,
         excused={excuse: count for excuse, count in tally.causes.items() if excuse},

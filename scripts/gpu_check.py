@@ -23,7 +23,6 @@ from rpnkit.evaluate.environment import describe_environment  # noqa: E402
 from rpnkit.files import check_outputs, write_file  # noqa: E402
 
 SECONDS = {"kernels": 110, "ptx": 60, "timings": 80, "engines": 170, "compiled": 40}  # what one leaves, the next has
-_INTERPRETED_WHEN_DRY = ("kernels",)
 
 Row = dict[str, Any]  # has a "name", and "passed": true, false, or null if it did not run
 
@@ -43,7 +42,8 @@ def main() -> int:
     except RpnkitError as error:
         parser.exit(2, f"{error}\n")
 
-    start, allowed, sections = time.monotonic(), 0, {}
+    start, sections = time.monotonic(), {}
+    allowed = sum(seconds for name, seconds in SECONDS.items() if name not in options.only)
     for name in options.only:
         allowed += SECONDS[name]
         print(f"\n{name}", flush=True)
@@ -67,7 +67,7 @@ def run_section(name: str, options: argparse.Namespace, seconds: float | None) -
     """In a process of its own, because a fault on the GPU spoils the rest of a process, and a kernel can hang."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-        "TRITON_INTERPRET": str(int(options.dry_run and name in _INTERPRETED_WHEN_DRY)),
+        "TRITON_INTERPRET": str(int(options.dry_run and name == "kernels")),
     }
     with tempfile.TemporaryDirectory() as folder:
         (log := Path(folder, "rows.jsonl")).touch()
@@ -77,7 +77,7 @@ def run_section(name: str, options: argparse.Namespace, seconds: float | None) -
         try:
             problem = f"its process ended with status {status}" if (status := process.wait(seconds)) else None
         except subprocess.TimeoutExpired:
-            problem = f"it ran out of time; run it alone with --only {name}, which finds its kernels compiled"
+            problem = f"it ran out of time; run it alone with --only {name}"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from rpnkit import kernels, reference
+from rpnkit.reference.detections import class_scores
 from rpnkit.reference.rows import real_rows
 from rpnkit.spec import DetectionSpec, RoiAlignSpec
 from tests.cases import assert_same_proposals
@@ -78,12 +79,22 @@ def selecting(counts, spread=3.0, rows=60, seed=0, dtype=torch.float32, **settin
     batch, groups = len(counts), 1 if spec.class_agnostic_boxes else spec.first_label + spec.num_classes
     proposals = _boxes(batch, rows // 10, (300, 400), random).repeat(1, 10, 1)
     proposals[..., 2:] += torch.rand(batch, rows, 2, generator=random)
-    logits = spread * torch.randn(batch, rows, spec.num_classes + 1, generator=random)
+    logits = (spread * torch.randn(batch, rows, spec.num_classes + 1, generator=random)).to(dtype)
+    if spread:
+        _drop_near_ties(spec, logits)
     deltas = torch.randn(batch, rows, 4 * groups, generator=random)
     deltas[:, 5], logits[:, 7, 0] = torch.nan, torch.nan
     sizes = torch.tensor([[300 - 20 * (n % 4), 400] for n in range(batch)], dtype=torch.int32)
     counts = torch.tensor(counts, dtype=torch.int32)
-    return Job("select_detections", spec, (proposals, counts, logits.to(dtype), deltas.to(dtype), sizes))
+    return Job("select_detections", spec, (proposals, counts, logits, deltas.to(dtype), sizes))
+
+
+def _drop_near_ties(spec, logits):
+    """A GPU's softmax differs from the CPU's in the last bits, which must not decide an order here."""
+    for image in logits:
+        scores, pairs = class_scores(spec, image).flatten().sort(descending=True)
+        tied = (scores[:-1] - scores[1:] < 2e-6 * scores[1:])[: 4 * spec.max_detections].nonzero()
+        image[pairs[tied] // spec.num_classes] = torch.nan
 
 
 def _boxes(batch, rows, image, random):

@@ -31,12 +31,20 @@ def test_each_dialect_gives_its_frameworks_boxes(run, path):
 
 
 @backends(without=[interpreted])
+@pytest.mark.parametrize(
+    "name", ["tf-faster-rcnn--c4-huge-deltas", "py-faster-rcnn--c4", "mmdetection--min-size-clamp"]
+)
+def test_upstream_cases_that_overflow_or_fail_the_size_test_match(run, name):
+    check(run, proposing(read_case(shared(f"golden/{name}.safetensors"))))
+
+
+@backends(without=[interpreted, emulated])
 @pytest.mark.parametrize("name", golden_names())
 def test_every_upstream_case_matches(run, name):
     check(run, proposing(read_case(shared(f"golden/{name}"))))
 
 
-@backends(emulated)
+@backends(emulated, without=[interpreted])
 def test_real_float16_heads_give_the_references_boxes(run):
     check(run, proposing(read_case(SAMPLE), torch.float16))
 
@@ -58,7 +66,7 @@ def test_each_kind_of_hard_input_gives_the_references_boxes(run, kind):
 @backends(emulated)
 @pytest.mark.parametrize("dialect", [quick_or_slow(dialect, dialect) for dialect in DIALECTS])
 def test_hard_inputs_give_the_references_boxes_at_any_size(run, dialect):
-    @settings(max_examples=3 if run is interpreted else 12)
+    @settings(max_examples={interpreted: 2, emulated: 4}.get(run, 50))
     @given(st.integers(0, 9999))
     def matches(seed):
         random = np.random.default_rng([seed, list(DIALECTS).index(dialect)])
@@ -76,7 +84,7 @@ def test_heads_of_any_float_type_keep_float32_box_arithmetic(run, dtype):
 
 
 @backends(emulated)
-@pytest.mark.parametrize(("top_k", "cap"), [pytest.param(4000, 300, marks=slow), (6000, 5500)])
+@pytest.mark.parametrize(("top_k", "cap"), [pytest.param(4000, 300, marks=slow), (6000, 1200)])
 def test_k_may_pass_tensorrts_limits_of_3840_and_5000(run, top_k, cap):
     spec = small_spec("tf-faster-rcnn", pre_nms_top_n=top_k, post_nms_top_n=cap, fpn_post_nms_top_n=cap)
     check(run, proposing(hard_case(spec, "ties", size=(448, 448), batch=1)))

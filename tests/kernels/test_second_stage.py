@@ -33,6 +33,13 @@ def test_pooling_holds_on_tiny_maps_and_for_boxes_over_the_border(run, dialect, 
     check(run, job)
 
 
+@backends(emulated)
+def test_pooling_takes_one_feature_map_and_any_size_and_sampling(run):
+    job = pooling("torchvision", 9, [6], rows=6)
+    spec = job.spec.replace(features=[0], strides=[16], sampling_ratio=3)
+    check(run, Job(job.name, spec, (job.inputs[0][2:3], *job.inputs[1:])))
+
+
 @backends(interpreted, emulated)
 def test_detections_match_for_80_classes_with_an_empty_image_between_others(run):
     *_, counts = check(run, selecting([60, 0, 33], num_classes=80))

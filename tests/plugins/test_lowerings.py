@@ -12,6 +12,7 @@ from torch import nn
 from rpnkit.errors import InputError
 from rpnkit.export import Proposals, to_onnx
 from rpnkit.plugins.lowerings import LOWERINGS, lower, refusal
+from rpnkit.plugins.nodes import plugin_launches
 from rpnkit.runtime import read_spec
 from rpnkit.spec import DIALECTS, DOMAIN, ModelSpec
 from tests.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, missing, read_case, small_spec
@@ -129,6 +130,17 @@ def test_a_whole_detector_gives_its_exported_files_detections(lowering):
     path, feeds = exported_detector(), photo_feeds(exported_detector())
     (outputs,) = through_tensorrt(path, lowering, [feeds])
     assert_same_detections(outputs, session(path).run(None, feeds))
+
+
+@slow
+def test_a_float16_detectors_plugins_read_its_networks_outputs_with_no_cast():
+    path = exported_detector(precision="fp16")
+    launches, types = plugin_launches(read_spec(path)), {}
+    for node in lowered(path, "fused").graph:
+        if node.domain == DOMAIN:
+            types |= zip(launches[node.op_type].input_names, (value.dtype for value in node.inputs), strict=True)
+    assert {types[name] for name in ("objectness_0", "deltas_4", "features_3")} == {ir.DataType.FLOAT16}
+    assert types["proposals"] == types["candidate_boxes"] == ir.DataType.FLOAT
 
 
 class OwnNetwork(nn.Module):

@@ -88,10 +88,17 @@ def compare(test: str, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return result | ~ordered if test.endswith("u") else result & ordered
 
 
+def widen(bits: np.ndarray, kind: str) -> np.ndarray:
+    """The float16 or bfloat16 values that are packed in `bits`, as float32."""
+    if kind.startswith("bf16"):
+        return (bits.view(np.uint16).astype(_U32) << 16).view(np.float32)
+    return bits.view(np.float16).astype(np.float32)
+
+
 def _convert(modifiers: list[str], source: str, read: Read) -> np.ndarray:
     target = TYPES[modifiers[-2]]
     if modifiers[-1] == "bf16":
-        return (read(source, TYPES["u16"]).astype(_U32) << 16).view(np.float32).astype(target)
+        return widen(read(source, TYPES["b16"]), "bf16").astype(target)
     values = read(source, TYPES[modifiers[-1]])
     if modifiers[0] in _ROUNDINGS:
         values = _ROUNDINGS[modifiers[0]](values)

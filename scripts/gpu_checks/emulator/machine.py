@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from rpnkit.plugins.ptx import WARP_SIZE, Ptx
-from scripts.gpu_checks.emulator.arithmetic import TYPES, compare, compute
+from scripts.gpu_checks.emulator.arithmetic import TYPES, compare, compute, widen
 from scripts.gpu_checks.emulator.memory import KernelFault, Memory
 from scripts.gpu_checks.emulator.parsing import Instruction, Kernel, parse
 
@@ -110,10 +110,13 @@ class _Threads:
             case "redux", [_, operation, kind] if (self.read_all(operands[2], TYPES["s32"])[self.mask] == -1).all():
                 values = self.read_all(operands[1], TYPES[kind]).reshape(-1, WARP_SIZE)
                 self.write(operands[0], _REDUCTIONS[operation].reduce(values, 1, values.dtype).repeat(WARP_SIZE))
-            case "setp", [test, "f16x2"]:
-                first, second = (self.read(operand, TYPES["b32"]).view(np.float16) for operand in operands[1:])
-                for half, target in enumerate(operands[0].split("|")):
-                    self.write(target, compare(test, first[half::2], second[half::2]))
+            case "setp", [test, "f16x2" | "bf16x2" | "bf16" as kind]:
+                targets = operands[0].split("|")
+                first, second = (
+                    widen(self.read(value, TYPES[f"b{16 * len(targets)}"]), kind) for value in operands[1:]
+                )
+                for half, target in enumerate(targets):
+                    self.write(target, compare(test, first[half :: len(targets)], second[half :: len(targets)]))
             case "mov", [kind] if operands[0].startswith("{"):
                 targets = operands[0].strip("{}").split(",")
                 half = np.dtype(f"u{TYPES[kind].itemsize // len(targets)}")

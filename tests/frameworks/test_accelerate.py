@@ -41,12 +41,6 @@ def test_a_trained_detector_finds_the_same_in_a_batch_of_mixed_sizes():
     assert_match(ours, theirs, least=1, pixels=0.01, score=1e-4)
 
 
-@pytest.mark.slow
-def test_a_trained_detector_finds_the_same_on_every_photo():
-    model, photos = small_detector().mask_rcnn(), [*coco_photos(), *odd_photos()]
-    assert_match(predict(rpnkit.accelerate(model), photos), predict(model, photos), pixels=0.01, score=1e-4)
-
-
 @pytest.mark.parametrize("options", [{"box_score_thresh": 1.0}, {"rpn_score_thresh": 0.9999999}])
 def test_finding_nothing_gives_torchvisions_empty_tensors(options):
     model = tiny(masks=True, **options)

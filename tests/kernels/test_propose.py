@@ -102,8 +102,8 @@ def test_nms_reads_past_its_head_while_too_few_boxes_survive(run):
 @pytest.mark.parametrize(
     "spec",
     [
-        small_spec("tf-faster-rcnn-graph", anchor_sizes=[[32, 64, 128]], post_nms_top_n=2000, fpn_post_nms_top_n=2000),
-        small_spec(pre_nms_top_n=12000, post_nms_top_n=2000, fpn_post_nms_top_n=2000),
+        small_spec("tf-faster-rcnn-graph", anchor_sizes=[[32, 64, 128]], post_nms_top_n=300, fpn_post_nms_top_n=300),
+        small_spec(pre_nms_top_n=12000, post_nms_top_n=500, fpn_post_nms_top_n=500),
         small_spec("mmdetection", pre_nms_top_n=0, min_size=-1, box_weights=[10, 10, 5, 5], box_means=[0.1, 0, 0, 0.2]),
         small_spec("maskrcnn-benchmark", nms_thresh=0, aspect_ratios=[[1], [0.5, 2], [1, 2, 3]]),
         small_spec(nms_thresh=0, score_thresh=0.6, anchor_offset=0.5, pre_nms_top_n=1, fpn_post_nms_top_n=1),

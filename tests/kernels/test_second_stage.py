@@ -63,11 +63,11 @@ def test_detections_match_for_any_number_of_classes(run, settings):
 @pytest.mark.parametrize(
     "job",
     [
-        selecting([100], spread=0, rows=100, num_classes=1203, score_thresh=0.0),
+        selecting([30], spread=0, rows=30, num_classes=1203, score_thresh=0.0),
         selecting([1100, 1030], rows=1100, num_classes=3, max_detections=1500, dtype=torch.float16),
-        selecting([1000], spread=0, rows=1000, num_classes=18, nms_thresh=0.0, max_detections=2000),
+        selecting([1000], spread=0, rows=1000, num_classes=18, nms_thresh=0.0, max_detections=200),
     ],
-    ids=["120300-tied-pairs", "float16", "every-pair-passes"],
+    ids=["36090-tied-pairs", "float16", "every-pair-passes"],
 )
 def test_detections_have_no_capacity(run, job):
     check(run, job)

@@ -81,7 +81,7 @@ def _onnx_rows(path: StrPath) -> tuple[ModelSpec, list[tuple[str, str]]]:
             tensor = value.type.tensor_type
             sides = ", ".join(str(side.dim_param or side.dim_value or "?") for side in tensor.shape.dim)
             rows.append((title, f"{value.name}: {types.get(tensor.elem_type)} [{sides}]"))
-    stages = dict.fromkeys(node.op_type for node in graph.node if node.domain == DOMAIN)
+    stages = dict.fromkeys(node.op_type.partition("_")[0] for node in graph.node if node.domain == DOMAIN)
     lowerings = ", ".join(lowering for lowering in LOWERINGS if not refusal(spec, lowering))
     opset = next((entry.version for entry in proto.opset_import if not entry.domain), None)
     rows.append(("Graph", f"opset {opset}, {len(graph.node):,} nodes, {proto.ByteSize():,} bytes"))

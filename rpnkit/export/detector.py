@@ -46,23 +46,24 @@ class _TracedStages(Stages):
 
     def pool(self, spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Tensor:  # type: ignore[override]
         role, self.rows = next(self.heads)
-        bodies = {"": MultiLevelRoiAlign(spec), ".plain": SampledRoiAlign(spec)}
+        bodies = {"": MultiLevelRoiAlign(spec), "_plain": SampledRoiAlign(spec)}
         shape = (self.rows, features[0].shape[1], spec.output_size, spec.output_size)
-        return stage("MultiLevelRoiAlign", bodies, [*features, boxes, counts], [(torch.float32, shape)], role)[0]
+        name = "MultiLevelRoiAlign" if role == "box" else f"MultiLevelRoiAlign_{role}"
+        return stage(name, bodies, [*features, boxes, counts], [(torch.float32, shape)])[0]
 
     def select_detections(self, spec: DetectionSpec, *inputs: Tensor) -> Sequence[Tensor]:  # type: ignore[override]
-        bodies = {"": SelectDetections(spec), ".plain": SelectDetections(spec, plain=True)}
+        bodies = {"": SelectDetections(spec), "_plain": SelectDetections(spec, plain=True)}
         rows = (self.images.shape[0], spec.max_detections)
         outputs = [(torch.float32, (*rows, 4)), (torch.float32, rows), (torch.int32, rows), (torch.int32, rows[:1])]
         return stage("SelectDetections", bodies, inputs, outputs)
 
     def pack(self, padded: Tensor, counts: Tensor) -> Tensor:  # type: ignore[override]
-        bodies = {"": pack_rows, ".plain": pack_all_rows}
-        return stage("PackRows", bodies, [padded, counts], [(padded.dtype, (self.rows,))], "labels")[0]
+        bodies = {"": pack_rows, "_plain": pack_all_rows}
+        return stage("PackRows", bodies, [padded, counts], [(padded.dtype, (self.rows,))])[0]
 
     def pad(self, packed: Tensor, counts: Tensor, size: int) -> Tensor:  # type: ignore[override]
-        overload = ("class_logits", "box_deltas", "masks")[self.paddings]
+        tensor = ("class_logits", "box_deltas", "masks")[self.paddings]
         self.paddings += 1
-        bodies = {"": PadRows(size), ".plain": PadRows(size, plain=True)}
+        bodies = {"": PadRows(size), "_plain": PadRows(size, plain=True)}
         shape = (counts.shape[0], size, *packed.shape[1:])
-        return stage("PadRows", bodies, [packed, counts], [(packed.dtype, shape)], overload)[0]
+        return stage(f"PadRows_{tensor}", bodies, [packed, counts], [(packed.dtype, shape)])[0]

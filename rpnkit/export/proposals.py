@@ -40,22 +40,22 @@ class Proposals(nn.Module):
         batch, size, single = image_sizes.shape[0], spec.output_size, torch.float32
         rows = (batch, spec.levels, candidates_per_level(spec, objectness))
 
-        select: dict[str, Body] = {"": SelectCandidates(spec), ".plain": SelectCandidates(spec, plain=True)}
+        select: dict[str, Body] = {"": SelectCandidates(spec), "_plain": SelectCandidates(spec, plain=True)}
         if (spec.top_k or 0) <= TENSORRT_MAX_K:
-            del select[".plain"]
+            del select["_plain"]
         names = ["candidate_boxes", "candidate_logits"]
-        boxes, logits = stage("SelectCandidates", select, inputs, [(single, (*rows, 4)), (single, rows)], "", names)
+        boxes, logits = stage("SelectCandidates", select, inputs, [(single, (*rows, 4)), (single, rows)], names)
 
         suppress = {
             "": SuppressLevels(spec),
-            ".native": SuppressLevels(spec, "native"),
-            ".plain": SuppressLevels(spec, "plain"),
+            "_native": SuppressLevels(spec, "native"),
+            "_plain": SuppressLevels(spec, "plain"),
         }
-        (kept,) = stage("SuppressLevels", suppress, [boxes, logits], [(single, rows)], "", ["kept_logits"])
+        (kept,) = stage("SuppressLevels", suppress, [boxes, logits], [(single, rows)], ["kept_logits"])
 
-        merge = {"": MergeLevels(spec), ".plain": MergeLevels(spec, plain=True)}
+        merge = {"": MergeLevels(spec), "_plain": MergeLevels(spec, plain=True)}
         if size <= TENSORRT_MAX_K:
-            del merge[".plain"]
+            del merge["_plain"]
         outputs = [(single, (batch, size, 4)), (single, (batch, size)), (torch.int32, (batch,))]
         boxes, scores, counts = stage("MergeLevels", merge, [boxes, kept], outputs)
         return boxes, scores, counts

@@ -24,9 +24,8 @@ Body = Callable[..., Any]
 
 @dataclass(frozen=True)
 class _Call:
-    bodies: Mapping[str, Body]  # by the suffix of their overload
+    bodies: Mapping[str, Body]  # by the suffix of their function's name
     inputs: list[tuple[torch.dtype, list[int], list[int]]]  # type, example shape, dynamic axes
-    overload: str = ""
     carried: int | None = None  # for a loop, how many of the inputs are its state
     output_names: Sequence[str] = ()
 
@@ -45,16 +44,16 @@ def stage(
     bodies: Mapping[str, Body],
     inputs: Sequence[Tensor],
     outputs: Sequence[Output],
-    overload: str = "",
     output_names: Sequence[str] = (),
 ) -> Sequence[Tensor]:
-    """Call the function `name`. `bodies[""]` is what runs; the others ride along, for the lowerings."""
+    """Call the function `name`. `bodies[""]` is what runs; the others ride along, for the lowerings.
+
+    Each call needs a name of its own: ONNX Runtime up to 1.23 confuses the overloads of one name.
+    """
     if not is_tracing():
         results = bodies[""](*inputs)
         return [results] if isinstance(results, Tensor) else results
-    return _placeholder(
-        name, _Call(bodies, [_describe(t) for t in inputs], overload, None, output_names), inputs, outputs
-    )
+    return _placeholder(name, _Call(bodies, [_describe(t) for t in inputs], None, output_names), inputs, outputs)
 
 
 def repeat(
@@ -147,14 +146,13 @@ def _trace_body(body: Body, call: _Call) -> ir.Graph:
 
 
 def _attach_functions(model: ir.Model, node: ir.Node, call: _Call) -> None:
-    node.overload = call.overload
     for value, name in zip(node.outputs, call.output_names, strict=False):
         value.name = name
     for suffix, body in call.bodies.items():
         graph = _trace_body(body, call)
         graph.opset_imports.clear()
         graph.opset_imports[""] = OPSET
-        function = ir.Function(DOMAIN, node.op_type, call.overload + suffix, graph=graph, attributes=[])
+        function = ir.Function(DOMAIN, node.op_type + suffix, graph=graph, attributes=[])
         model.functions[function.identifier()] = function
 
 

@@ -169,7 +169,7 @@ def _describe(model: ir.Model, spec: ModelSpec) -> None:
             sizes[2:] = [f"{side}_{level}" if level else side for side in ("height", "width")]
         value.shape = ir.Shape(sizes)
     graph.metadata_props.clear()
-    model.ir_version = 10  # the first with overloads
+    model.ir_version = 10  # the first whose functions hold types and shapes
     model.producer_name, model.producer_version = "rpnkit", rpnkit.__version__
     model.metadata_props[METADATA_KEY] = json.dumps(spec.to_dict())
 

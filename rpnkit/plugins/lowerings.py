@@ -34,10 +34,10 @@ def lower(model: ir.Model, spec: ModelSpec, lowering: str) -> ir.Model:
         from rpnkit.plugins.nodes import insert_plugins  # `plain` needs no Triton
 
         insert_plugins(model.graph, spec, fused=lowering == "fused")
-    twins = (".native", ".plain") if lowering == "merge" else (".plain",)
+    twins = ("_native", "_plain") if lowering == "merge" else ("_plain",)
     for node in model.graph:
-        present = (twin for twin in twins if (node.domain, node.op_type, node.overload + twin) in model.functions)
-        node.overload += next(present, "")
+        present = (twin for twin in twins if (node.domain, node.op_type + twin, "") in model.functions)
+        node.op_type += next(present, "")
     passes.RemoveUnusedNodesPass()(model)
     passes.InlinePass()(model)
     passes.RemoveUnusedFunctionsPass()(model)

@@ -51,8 +51,8 @@ def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
                 stage, outputs = "image_proposals" if "images" in inputs else "proposals", _PROPOSAL_OUTPUTS
             case "MergeLevels":
                 stage, inputs, outputs = "merge", ["candidate_boxes", "candidate_scores"], _PROPOSAL_OUTPUTS
-            case "MultiLevelRoiAlign":
-                stage, outputs = node.overload, ["pooled"]
+            case "MultiLevelRoiAlign" | "MultiLevelRoiAlign_mask":
+                stage, outputs = node.op_type.partition("_")[2] or "box", ["pooled"]
                 inputs = [*(f"features_{level}" for level in range(len(node.inputs) - 2)), "boxes", "counts"]
             case "SelectDetections":
                 stage, outputs = "detections", ["boxes", "scores", "labels", "counts"]

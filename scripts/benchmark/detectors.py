@@ -135,7 +135,7 @@ def _hollow_file(path: Path, photos: Sequence[np.ndarray]) -> Callable[[int], Fo
     graph.outputs.extend(cut)
     full, names = session(ir.to_proto(model).SerializeToString()), [value.name for value in cut]
     feeds = [batch.inputs | dict(zip(names, full.run(names, batch.inputs), strict=True)) for batch in batches]
-    graph.outputs[-len(cut) :] = [node.outputs[0] for node in ours if node.op_type == "MultiLevelRoiAlign"]
+    graph.outputs[-len(cut) :] = [node.outputs[0] for node in ours if node.op_type.startswith("MultiLevelRoiAlign")]
     for value in cut:
         graph.inputs.append(ir.val(value.name, value.dtype, value.shape))
         value.name += "_unused"

@@ -26,8 +26,8 @@ def block_nms(boxes: Tensor, scores: Tensor, threshold: float, cap: int, classes
     # Slot `cap` takes the writes of the losers. Empty slots are empty boxes, which overlap nothing.
     slots = max(cap + 1, step.size)  # TensorRT scatters no more rows than the target has
     state = [scores, torch.full_like(scores, ABSENT), boxes.new_zeros(rows, slots, 5), scores.new_zeros(rows, 1)]
-    state = step(*state, boxes)[1:] if single else repeat(step, state, [boxes])
-    return state[1][:, :count]
+    _, won, *_ = step(*state, boxes)[1:] if single else repeat(step, state, [boxes])
+    return won[:, :count]
 
 
 class _Block(nn.Module):

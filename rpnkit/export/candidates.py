@@ -23,7 +23,8 @@ def candidates_per_level(spec: ProposalSpec, objectness: Sequence[Tensor]) -> An
 
 
 def _largest_level(objectness: Sequence[Tensor]) -> Any:
-    return reduce(torch.sym_max, (t.shape[1] * t.shape[2] * t.shape[3] for t in objectness))
+    sizes: list[Any] = [t.shape[1] * t.shape[2] * t.shape[3] for t in objectness]
+    return reduce(torch.sym_max, sizes)
 
 
 class SelectCandidates(nn.Module):

@@ -44,7 +44,7 @@ class _TracedStages(Stages):
     ) -> tuple[Tensor, Tensor, Tensor]:
         return Proposals(spec).forward(objectness, deltas, sizes, self.images)
 
-    def pool(self, spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Tensor:  # type: ignore[override]
+    def pool(self, spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Tensor:
         role, self.rows = next(self.heads)
         bodies = {"": MultiLevelRoiAlign(spec), "_plain": SampledRoiAlign(spec)}
         shape = (self.rows, features[0].shape[1], spec.output_size, spec.output_size)

@@ -128,8 +128,8 @@ def _placeholder(name: str, call: _Call, inputs: Sequence[Tensor], outputs: Sequ
 def _trace_body(body: Body, call: _Call) -> ir.Graph:
     examples = [(torch.zeros(shape, dtype=dtype), axes) for dtype, shape, axes in call.inputs]
     graph = trace(body, examples).graph
-    for value in list(graph.initializers.values()):  # a function may have none
-        graph.initializers.pop(value.name)
+    for name in list(graph.initializers):  # a function may have none
+        value = graph.initializers.pop(name)
         constant = ir.node("Constant", [], {"value": value.const_value})
         graph.insert_before(graph[0], constant)
         value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)

@@ -56,7 +56,8 @@ def to_onnx(
         raise InputError(unknown_name("precision", precision, ("fp32", "fp16")))
     with _quiet(), torch.no_grad():
         if isinstance(source, ProposalSpec | Proposals):
-            spec = ModelSpec(kind="postprocessor", proposals=getattr(source, "proposal_spec", source))
+            proposals = source.proposal_spec if isinstance(source, Proposals) else source
+            spec = ModelSpec(kind="postprocessor", proposals=proposals)
             model = _trace_postprocessor(spec, torch.float16 if precision == "fp16" else torch.float32)
         else:
             spec, model = _trace_network(source, proposals_only, preprocess)
@@ -141,7 +142,7 @@ def _trace_detector(detector: Detector, examples: Sequence[Example], names: Sequ
 
 def _for_inference(network: nn.Module) -> nn.Module:
     """A float32 copy on the CPU in eval mode, so that the user's own model stays as it is."""
-    return copy.deepcopy(network).to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()
+    return copy.deepcopy(network).to("cpu", torch.float32).to(memory_format=torch.contiguous_format).eval()
 
 
 def _name(values: Sequence[ir.Value | None], names: Sequence[str]) -> None:

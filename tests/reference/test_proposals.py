@@ -74,5 +74,5 @@ def test_each_comparison_falls_on_its_frameworks_side(dialect, changes, count):
 
 def test_channels_last_heads_are_named_as_such():
     case = hard_case(small_spec(), "plain")
-    with pytest.raises(InputError, match="objectness_0 .* channels-last"):
+    with pytest.raises(InputError, match=r"objectness_0 .* channels-last"):
         reference.propose(case.spec, [t.permute(0, 2, 3, 1) for t in case.objectness], case.deltas, case.image_sizes)

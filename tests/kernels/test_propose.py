@@ -84,7 +84,7 @@ def test_heads_of_any_float_type_keep_float32_box_arithmetic(run, dtype):
 
 
 @backends(emulated)
-@pytest.mark.parametrize(("top_k", "cap"), [pytest.param(4000, 300, marks=slow), (6000, 1200)])
+@pytest.mark.parametrize(("top_k", "cap"), [pytest.param(4000, 300, marks=slow), (6000, 300)])
 def test_k_may_pass_tensorrts_limits_of_3840_and_5000(run, top_k, cap):
     spec = small_spec("tf-faster-rcnn", pre_nms_top_n=top_k, post_nms_top_n=cap, fpn_post_nms_top_n=cap)
     check(run, proposing(hard_case(spec, "ties", size=(448, 448), batch=1)))

@@ -65,6 +65,11 @@ def take(values: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return torch.onnx.ops.symbolic("Gather", [values, indices], {"axis": axis}, dtype=values.dtype, shape=shape)
 
 
+def reshape(values: Tensor, pattern: Sequence[int], shape: Sequence[Any]) -> Tensor:
+    """To `shape`, which a constant `pattern` gives: 0 keeps a size, and -1 is the rest. No size is computed."""
+    return torch.onnx.ops.symbolic("Reshape", [values, torch.tensor(pattern)], dtype=values.dtype, shape=list(shape))
+
+
 def gather_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
     """[B, k, 4] from `boxes` [B, n, 4] and `indices` [B, k]."""
     return boxes.gather(1, indices.unsqueeze(2).expand(-1, -1, 4))

@@ -5,11 +5,13 @@ on the data.
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export.operators import as_size, divide, nonzero, size_table, take
+from rpnkit.export.operators import as_size, divide, nonzero, reshape, size_table, take
 from rpnkit.export.tracing import repeat
 from rpnkit.reference.pooling import assign_levels
 from rpnkit.reference.rows import real_rows
@@ -46,6 +48,15 @@ class PadRows(nn.Module):
         return take(with_zeros, (rank.reshape_as(real) + 1) * real.long())
 
 
+class _Taps(NamedTuple):
+    """What n boxes read along one axis."""
+
+    first: Tensor  # [n]: pixel
+    length: Tensor  # [n]: pixels
+    offsets: Tensor  # [n, P, taps], from the first
+    weights: Tensor  # [n, P, taps]
+
+
 class MultiLevelRoiAlign(nn.Module):
     """(features..., boxes [N, R, 4], counts) to [rows, C, P, P].
 
@@ -60,51 +71,65 @@ class MultiLevelRoiAlign(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         *features, boxes, counts = inputs
         bins, channels = self.spec.output_size, features[0].shape[1]
-        pixels, origin, y, x = _locate(self.spec, features, boxes, packed_positions(counts, boxes.shape[1]))
-        (top, height, down), (left, width, across) = (self._patch_weights(axis) for axis in (y, x))
-        pitch = x.extent.long()
-        patches = torch.stack([origin + top * pitch + left, pitch, height, width], 1)
+        pixels, origin, *axes = _locate(self.spec, features, boxes, packed_positions(counts, boxes.shape[1]))
+        y, x = (self._taps(axis) for axis in axes)
 
         # Boxes are pooled in chunks padded to one patch shape, so like shapes go together. A chunk stays in cache.
         count, chunk = origin.shape[0], _chunk_size(bins)
-        band = divide(height, 4)
+        band = divide(y.length, 3)
         snake = 1 - 2 * (band - 2 * divide(band, 2))
-        order = (band * 2**20 + snake * width).sort().indices
+        order = (band * 2**20 + snake * x.length).sort().indices
         rounds = (count + chunk - 1) // chunk
-        chunks = take(order, torch.arange(rounds * chunk).clamp(max=count - 1)).reshape(rounds, chunk)
+        members = take(order, torch.arange(rounds * chunk).clamp(max=count - 1))
+        begins = torch.arange(rounds) * chunk
+        (rows, down, y_ends), (columns, across, x_ends) = (_tables(taps, members, begins, chunk) for taps in (y, x))
+        rows = take(origin, members).unsqueeze(1) + rows * take(axes[1].extent.long(), members).unsqueeze(1)
+        tables = [rows.unsqueeze(2), columns.unsqueeze(1), down, across.unsqueeze(1)]
+        bounds = [torch.stack([begins, torch.zeros_like(begins)], 1), y_ends, x_ends]
         stacked = [(torch.float32, (rounds, chunk, channels, bins * bins))]
-        _, pooled = repeat(_pool_chunk, [torch.tensor(0)], [chunks, patches, down, across, pixels], stacked)
+        _, pooled = repeat(partial(_pool_chunk, chunk), [torch.tensor(0)], [pixels, *tables, *bounds], stacked)
         return take(pooled.reshape(-1, channels, bins, bins), order.scatter(0, order, torch.arange(count)))
 
-    def _patch_weights(self, axis: Axis) -> tuple[Tensor, Tensor, Tensor]:
-        """Each box's first pixel [n] and number of pixels [n], and their weights in each bin [n, P, longest]."""
+    def _taps(self, axis: Axis) -> _Taps:
         samples = self.spec.sampling_ratio or as_size(axis.samples.amax(0).long())
         taps, weights = axis_taps(axis, self.spec.output_size, torch.arange(samples).float().unsqueeze(0))
         first = taps[:, 0, 0]
-        taps = taps - first[:, None, None]
-        length = taps.flatten(1).float().amax(1).long() + 1
-        dense = weights.new_zeros(taps.shape[0], taps.shape[1], as_size(length.amax(0)))
-        return first, length, dense.scatter_add(2, taps, weights)
+        offsets = taps - first[:, None, None]
+        return _Taps(first, offsets.flatten(1).float().amax(1).long() + 1, offsets, weights)
 
 
 def _chunk_size(bins: int) -> int:
     """Larger outputs are the mask head's, whose few boxes vary more in shape."""
-    return 16 if bins <= 7 else 4
+    return 8 if bins <= 7 else 2
 
 
-def _pool_chunk(
-    done: Tensor, chunks: Tensor, patches: Tensor, down: Tensor, across: Tensor, pixels: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    members = take(chunks, done)
-    corner, pitch, heights, widths = take(patches, members).unbind(1)
-    rows, columns = torch.arange(as_size(heights.amax(0))), torch.arange(as_size(widths.amax(0)))
-    # Padding repeats a box's own last pixels at weight zero, so it never reads another image.
-    starts = corner.unsqueeze(1) + torch.minimum(rows, heights.unsqueeze(1) - 1) * pitch.unsqueeze(1)
-    patch = take(pixels, starts.unsqueeze(2) + torch.minimum(columns, widths.unsqueeze(1) - 1).unsqueeze(1))
-    by_row = take(take(down, members), rows, 2) @ patch.flatten(2)
-    by_row = by_row.reshape(*by_row.shape[:2], -1, pixels.shape[1])
-    pooled = take(take(across, members), columns, 2).unsqueeze(1) @ by_row
-    return done + 1 < chunks.shape[0], done + 1, pooled.flatten(1, 2).transpose(1, 2)
+def _tables(taps: _Taps, members: Tensor, begins: Tensor, chunk: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The pixels [m, longest] of `members`, their weights in each bin [m, P, longest], and where each chunk ends."""
+    first, length, offsets, weights = (take(values, members) for values in taps)
+    longest = as_size(length.amax(0))
+    # Padding repeats a box's own last pixel at weight zero, so it never reads another image.
+    pixels = first.unsqueeze(1) + torch.minimum(torch.arange(longest), length.unsqueeze(1) - 1)
+    dense = weights.new_zeros(*weights.shape[:2], longest).scatter_add(2, offsets, weights)
+    return pixels, dense, torch.stack([begins + chunk, length.reshape(-1, chunk).amax(1)], 1)
+
+
+def _pool_chunk(chunk: int, done: Tensor, pixels: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """This runs a hundred times an image, so all that can be is worked out before the loop."""
+    rows, columns, down, across, *bounds = inputs
+    begin, y_end, x_end = (take(values, done) for values in bounds)
+    height, width = as_size(y_end[1]), as_size(x_end[1])
+
+    def part(table: Tensor, end: Tensor, axis: int, size: Any) -> Tensor:
+        shape = [chunk, *table.shape[1:axis], size, *table.shape[axis + 1 :]]
+        slicing = [table, begin, end, torch.tensor([0, axis])]
+        return torch.onnx.ops.symbolic("Slice", slicing, dtype=table.dtype, shape=shape)
+
+    patch = take(pixels, part(rows, y_end, 1, height) + part(columns, x_end, 2, width))
+    bins, channels = down.shape[1], pixels.shape[1]
+    by_row = part(down, y_end, 2, height) @ reshape(patch, [0, 0, -1], [chunk, height, width * channels])
+    pooled = part(across, x_end, 3, width) @ reshape(by_row, [0, 0, -1, channels], [chunk, bins, width, channels])
+    done = done + 1
+    return done < bounds[0].shape[0], done, pooled.flatten(1, 2).transpose(1, 2)
 
 
 class SampledRoiAlign(nn.Module):

@@ -31,7 +31,8 @@ def width(track: Track) -> Iterator[Result]:
     for work, cases in _cells():
         laps = _race(track, work, cases)
         yield laps.result(ONNX, EXPORT, OPENVINO)
-        yield laps.result(ACCELERATE, EAGER)
+        if ACCELERATE in laps.seconds:
+            yield laps.result(ACCELERATE, EAGER)
 
 
 def _cells() -> Iterator[tuple[str, list[Case]]]:
@@ -55,7 +56,7 @@ def _race(track: Track, work: str, cases: Sequence[Case], others: dict[str, Cont
     spec, feeds = cases[0].spec, [case.feeds for case in cases]
     heads = [(*case.objectness, *case.deltas) for case in cases]
     theirs = [with_spec(case, dialect="torchvision", min_size=1e-3) for case in cases]
-    tied = bool((heads[0][0] == heads[0][0].max()).all())  # then each peer may pick any anchors
+    tied = len(heads[0][0].unique()) < heads[0][0].numel() / 10  # then each peer picks its own anchors
 
     def exact(i: int, outputs: Sequence[Any]) -> float:
         assert_same_proposals(outputs, cases[i].expected)
@@ -68,11 +69,12 @@ def _race(track: Track, work: str, cases: Sequence[Case], others: dict[str, Cont
     with runtime.load(exported(spec), threads=1) as model:
         contenders = {
             ONNX: Contender(lambda i: tuple(model.infer(feeds[i]).values()), exact),
-            ACCELERATE: Contender(lambda i: stages.propose(spec, *cases[i].inputs), exact),
             EAGER: peer(lambda tensors: eager(*tensors)),
             EXPORT: peer(peers.exported_by_torchvision(eager, heads[0])),
             OPENVINO: peer(peers.openvino_proposals(theirs[0])),
         }
+        if spec.rules.second_stage:  # the frameworks that `accelerate` takes
+            contenders[ACCELERATE] = Contender(lambda i: stages.propose(spec, *cases[i].inputs), exact)
         return track.race(work, contenders | (others or {}), len(cases))
 
 

@@ -63,7 +63,8 @@ def test_pooling_is_torchvisions_roi_align(body, dialect, sampling, aligned):
 
 def detection_inputs(spec, counts, spread):
     batch, groups = len(counts), 1 if spec.class_agnostic_boxes else spec.num_classes + spec.first_label
-    proposals = random_boxes(batch, 12, 300, 400).repeat(1, 10, 1) + torch.rand(batch, 120, 4)
+    proposals = random_boxes(batch, 12, 300, 400).repeat(1, 10, 1)
+    proposals += torch.rand(batch, 120, 4).sort().values  # sorted, since the first stage never inverts a box
     logits, deltas = spread * torch.randn(batch, 120, spec.num_classes + 1), torch.randn(batch, 120, 4 * groups)
     deltas[:, 5], logits[:, 7, 0] = torch.nan, torch.nan
     sizes = torch.tensor([[300 - 20 * n, 400] for n in range(batch)], dtype=torch.int32)

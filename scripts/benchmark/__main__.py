@@ -28,7 +28,7 @@ PARTS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description="Time rpnkit beside its peers, and check the answers.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default, all")
-    parser.add_argument("--seconds", type=float, default=8, help="for each race, which has at least three rounds")
+    parser.add_argument("--seconds", type=float, default=5, help="for each race, which has at least three rounds")
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

@@ -54,6 +54,12 @@ def head_cases(size: Size = BASE_SIZE, batch: int = 1, count: int = 4, first: in
     return cases
 
 
+def bundled_sample() -> Case:
+    """At its padded size, like every other case: the peers take the image's size for that."""
+    case = read_case(SAMPLE)
+    return replace(case, image_sizes=case.spec.strides[0] * torch.tensor([case.objectness[0].shape[2:]]).int())
+
+
 def one_level(case: Case, dialect: str = "torchvision") -> Case:
     """The stride-8 level alone, which has about as many anchors as a classic single feature map: 6000 to 300."""
     counts = {"pre_nms_top_n": 6000, "post_nms_top_n": 300, "fpn_post_nms_top_n": 300}

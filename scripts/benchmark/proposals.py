@@ -40,6 +40,7 @@ def _cells() -> Iterator[tuple[str, list[Case]]]:
         yield f"Batch {batch}", head_cases(batch=batch, count=1)
     for size, count in (((320, 320), 4), ((2400, 4200), 1)):
         yield f"{size[0]}x{size[1]}", head_cases(size, count=count)
+    yield "The bundled sample, 608x512", [inputs.bundled_sample()]
     cases = head_cases(first=8)
     for k in (100, 2000, 12_000):
         yield f"K = {k:,}", [inputs.with_k(case, k) for case in cases[:2]]
@@ -56,7 +57,8 @@ def _race(track: Track, work: str, cases: Sequence[Case], others: dict[str, Cont
     spec, feeds = cases[0].spec, [case.feeds for case in cases]
     heads = [(*case.objectness, *case.deltas) for case in cases]
     theirs = [with_spec(case, dialect="torchvision", min_size=1e-3) for case in cases]
-    tied = len(heads[0][0].unique()) < heads[0][0].numel() / 10  # then each peer picks its own anchors
+    scores = cases[0].expected[1][0]
+    tied = len(scores.unique()) < len(scores) / 2  # then each peer picks its own anchors
 
     def exact(i: int, outputs: Sequence[Any]) -> float:
         assert_same_proposals(outputs, cases[i].expected)

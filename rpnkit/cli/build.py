@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from rpnkit.cli.console import note
-from rpnkit.cli.options import ImageSize, MaxBatch, Shapes
+from rpnkit.cli.options import ImageSize, MaxBatch, Shapes, TimingCache
 
 
 def build(
@@ -23,9 +23,7 @@ def build(
         Path | None,
         Option("--save-onnx", metavar="FILE", help="Write the lowered graph. Needs no TensorRT, and no -o."),
     ] = None,
-    timing_cache: Annotated[
-        Path | None, Option("--timing-cache", metavar="FILE", help="By default, one in ~/.cache/rpnkit.")
-    ] = None,
+    timing_cache: TimingCache = None,
 ) -> None:
     """Build a TensorRT engine from an exported file."""
     from rpnkit.plugins import build_engine

@@ -36,9 +36,7 @@ def deploy(
     save_onnx: Annotated[
         Path | None, Option("--save-onnx", metavar="FILE", help="Write the kept engine's lowered graph.")
     ] = None,
-    timing_cache: Annotated[
-        Path | None, Option("--timing-cache", metavar="FILE", help="By default, one in ~/.cache/rpnkit.")
-    ] = None,
+    timing_cache: options.TimingCache = None,
     reference: verify.Reference = None,
     save_reference: verify.SaveReference = None,
     dump: verify.Dump = None,
@@ -52,10 +50,7 @@ def deploy(
     images: Annotated[
         Path | None, Option("--images", metavar="DIR", help="The annotated photos.  [default: the --data folder]")
     ] = None,
-    max_drop: Annotated[
-        float | None,
-        Option("--max-drop", metavar="AP", help="Exit 1 if AP is further below the reference's.  [default: 0.001]"),
-    ] = None,
+    max_drop: options.MaxDrop = None,
     device: options.Device = None,
     threads: options.Threads = None,
     json_report: options.JsonReport = None,

@@ -18,10 +18,7 @@ def evaluate(
     reference: Annotated[
         str | None, Option("--reference", metavar="SOURCE", help="The original model, to score and compare.")
     ] = None,
-    max_drop: Annotated[
-        float | None,
-        Option("--max-drop", metavar="AP", help="Exit 1 if AP is further below the reference's.  [default: 0.001]"),
-    ] = None,
+    max_drop: options.MaxDrop = None,
     weights: options.Weights = None,
     overrides: options.Overrides = None,
     class_names: options.ClassNames = None,

@@ -35,6 +35,14 @@ Shapes = Annotated[
 ]
 ImageSize = Annotated[str | None, Option("--image-size", metavar="HxW", help="The photo's size, before resizing.")]
 MaxBatch = Annotated[int | None, Option("--max-batch", metavar="N", min=1, help="The engine's largest batch.")]
+TimingCache = Annotated[
+    Path | None, Option("--timing-cache", metavar="FILE", help="By default, one in ~/.cache/rpnkit.")
+]
+
+MaxDrop = Annotated[
+    float | None,
+    Option("--max-drop", metavar="AP", help="Exit 1 if AP is further below the reference's.  [default: 0.001]"),
+]
 
 Data = Annotated[
     list[Path] | None,

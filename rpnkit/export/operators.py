@@ -39,7 +39,7 @@ def top_k_of_many(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     ONNX Runtime starts a heap with the first k scores, and pays for each that it replaces. So those are made a
     lower bound on the k-th score: k group maxima are k different scores.
     """
-    groups = 3 * k + 1  # odd, so that a group is not one column of the grid
+    groups = 3 * k + 1  # not a round number, so that a group is seldom one column of the grid
     rows = scores.shape[1] // groups + 1
     maxima = pad_absent(scores, rows * groups - scores.shape[1]).unflatten(1, (rows, groups)).amax(1)
     bound = maxima.topk(k, sorted=False).values.amin(1, keepdim=True).clamp(max=1e30)

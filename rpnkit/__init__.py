@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Resolved on first use, so that starting the command loads neither NumPy nor PyTorch.
 _HOMES = {"ProposalSpec": "spec", "RpnkitError": "errors", "accelerate": "frameworks"}
-_PACKAGES = ("evaluate", "export", "frameworks", "kernels", "plugins", "reference", "runtime", "spec")
+_PACKAGES = ("export", "frameworks", "kernels", "plugins", "reference", "runtime", "spec")
 
 
 def __getattr__(name: str) -> Any:

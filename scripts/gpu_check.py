@@ -19,8 +19,8 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[0] = str(ROOT)  # so that a checkout works with nothing installed
 
 from rpnkit.errors import InputError, RpnkitError  # noqa: E402
-from rpnkit.evaluate.environment import describe_environment  # noqa: E402
 from rpnkit.files import check_outputs, write_file  # noqa: E402
+from rpnkit.report.environment import describe_environment  # noqa: E402
 
 SECONDS = {"kernels": 110, "ptx": 60, "timings": 80, "engines": 170, "compiled": 40}  # what one leaves, the next has
 

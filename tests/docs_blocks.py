@@ -2,7 +2,7 @@
 
 import re
 
-from tests.cases import ROOT
+from support.cases import ROOT
 
 
 def code_blocks(page, language):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rpnkit.spec import limits
-from tests.cases import hard_case, small_spec
+from support.cases import hard_case, small_spec
+from support.models import exported
 from tests.cli.running import rpnkit_process
-from tests.models import exported
 
 
 def refusal(*arguments):

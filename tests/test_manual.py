@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.cases import ROOT, hard_case, small_spec
+from support.cases import ROOT, hard_case, small_spec
 from tests.docs_blocks import code_blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,8 +11,8 @@ import zipfile
 import pytest
 import tomllib
 
-from tests.cases import ROOT, SAMPLE, missing, read_case, shared
-from tests.models import exported, exported_detector
+from support.cases import ROOT, SAMPLE, missing, read_case, shared
+from support.models import exported, exported_detector
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from rpnkit.cli import console, options
 from rpnkit.files import check_outputs
 
 if TYPE_CHECKING:
-    from rpnkit.evaluate.report import Report
+    from rpnkit.report.schema import Report
 
 BatchSizes = Annotated[
     list[int] | None,
@@ -50,13 +50,13 @@ def bench(
     html_report: options.HtmlReport = None,
 ) -> None:
     """Measure warm latency and throughput, beside PyTorch's."""
-    from rpnkit.evaluate import benchmark
-    from rpnkit.evaluate.report import write_report
-    from rpnkit.evaluate.report_text import step_line
-    from rpnkit.evaluate.samples import find_data
-    from rpnkit.evaluate.stopwatch import TimingOptions
+    from rpnkit.evaluate.data.samples import find_data
+    from rpnkit.evaluate.speed.stopwatch import TimingOptions
+    from rpnkit.report.schema import write_report
+    from rpnkit.report.text import step_line
     from rpnkit.runtime import read_spec
-    from rpnkit.runtime.sidecar import sidecar_path
+    from rpnkit.runtime.formats.sidecar import sidecar_path
+    from rpnkit.workflows import bench as benchmark
 
     if data:
         options.refuse_unused("with --data, which has its own size", {"--shape": shape, "--image-size": image_size})
@@ -90,7 +90,7 @@ def bench(
 
 def conclude(report: "Report", remarks: Sequence[str] = ()) -> None:
     """Print the figures and the verdict, and exit 1 if it is a failure."""
-    from rpnkit.evaluate.report_text import latency_lines
+    from rpnkit.report.text import latency_lines
 
     lines = [*latency_lines(report), *remarks, *report.notes]
     if report.kind == "deploy" or report.baseline:

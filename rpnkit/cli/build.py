@@ -28,7 +28,7 @@ def build(
     """Build a TensorRT engine from an exported file."""
     from rpnkit.plugins import build_engine
     from rpnkit.plugins.profiles import spell
-    from rpnkit.runtime.sidecar import sidecar_path
+    from rpnkit.runtime.formats.sidecar import sidecar_path
 
     result = build_engine(
         model,

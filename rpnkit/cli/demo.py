@@ -15,10 +15,10 @@ def demo(
     threads: options.Threads = None,
 ) -> None:
     """Deploy a post-processor on the bundled sample of real head outputs."""
-    from rpnkit.evaluate import deployment
-    from rpnkit.evaluate.demo import open_sample
-    from rpnkit.evaluate.deployment_plan import DeployOptions
-    from rpnkit.evaluate.stopwatch import TimingOptions
+    from rpnkit.evaluate.speed.stopwatch import TimingOptions
+    from rpnkit.workflows.demo import open_sample
+    from rpnkit.workflows.deploy import deployment
+    from rpnkit.workflows.deploy.plan import DeployOptions
 
     timing = TimingOptions.of(threads=threads)
     chosen = DeployOptions(require_tensorrt=bool(require), device=device, timing=timing, command=context.obj)

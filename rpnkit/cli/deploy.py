@@ -57,12 +57,13 @@ def deploy(
     html_report: options.HtmlReport = None,
 ) -> None:
     """Export, build, verify, time and report, in one go."""
-    from rpnkit.evaluate import deployment, references
-    from rpnkit.evaluate.accuracy import MAX_DROP
-    from rpnkit.evaluate.deployment_engines import EngineOptions
-    from rpnkit.evaluate.deployment_plan import DeployOptions, deployed_spec
-    from rpnkit.evaluate.stopwatch import TimingOptions
-    from rpnkit.runtime.sidecar import is_engine
+    from rpnkit.evaluate.accuracy.evaluation import MAX_DROP
+    from rpnkit.evaluate.parity import references
+    from rpnkit.evaluate.speed.stopwatch import TimingOptions
+    from rpnkit.runtime.formats.sidecar import is_engine
+    from rpnkit.workflows.deploy import deployment
+    from rpnkit.workflows.deploy.engines import EngineOptions
+    from rpnkit.workflows.deploy.plan import DeployOptions, deployed_spec
 
     if annotations is None:
         options.refuse_unused("without --annotations", {"--images": images, "--max-drop": max_drop is not None})

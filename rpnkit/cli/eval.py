@@ -26,11 +26,11 @@ def evaluate(
     json_report: options.JsonReport = None,
 ) -> None:
     """Score a model's box and mask AP, or its proposals' recall, on COCO annotations."""
-    from rpnkit.evaluate.accuracy import MAX_DROP, evaluate_accuracy
+    from rpnkit.evaluate.accuracy.evaluation import MAX_DROP, evaluate_accuracy
     from rpnkit.runtime import read_spec
+    from rpnkit.runtime.formats.sidecar import sidecar_path
     from rpnkit.runtime.photos import is_photo
     from rpnkit.runtime.preprocessing import recipe_of
-    from rpnkit.runtime.sidecar import sidecar_path
 
     inputs = [model, sidecar_path(model), annotations, *options.source_files(reference, weights, class_names)]
     check_outputs([json_report], chain(inputs, (path for path in images.rglob("*") if is_photo(path))))

@@ -22,7 +22,7 @@ def export(
     inline: options.Inline = False,
 ) -> None:
     """Export a post-processor or a whole detector to one ONNX file."""
-    from rpnkit.runtime.sidecar import is_engine
+    from rpnkit.runtime.formats.sidecar import is_engine
 
     check_outputs([output], options.source_files(source, weights, class_names))
     if is_engine(output):
@@ -31,8 +31,8 @@ def export(
         require(module, "export", "Exporting")
     opened = options.open_source(source, weights, overrides, class_names, proposals_only, random_weights)
 
-    from rpnkit.evaluate.description import assumptions
     from rpnkit.export import to_onnx
+    from rpnkit.report.description import assumptions
 
     if assumed := assumptions(opened.spec):
         console.say(assumed)

@@ -5,6 +5,6 @@ from rpnkit.cli import options
 
 def inspect(model: options.ModelArgument) -> None:
     """Show a model's inputs, outputs and settings."""
-    from rpnkit.evaluate.description import describe_file
+    from rpnkit.report.description import describe_file
 
     print(describe_file(model))

@@ -22,7 +22,7 @@ def package(
     """Write a model repository for Triton Inference Server."""
     import shlex
 
-    from rpnkit.runtime.serving import write_repository
+    from rpnkit.runtime.serving.repository import write_repository
 
     written = write_repository(model, repository, name=name, max_batch=max_batch)
     print(f"Wrote {written.folder}, for batches of up to {written.max_batch}.", *written.notes, sep="\n")

@@ -54,11 +54,11 @@ def run(
 def _run_here(
     path: Path, paths: list[str], output: str, batch_size: int | None, draw: str | None, device: str | None
 ) -> int:
-    from rpnkit.runtime.drawing import drawing_path
+    from rpnkit.runtime.formats.sidecar import sidecar_path
+    from rpnkit.runtime.jobs.drawing import drawing_path
+    from rpnkit.runtime.jobs.pipeline import detect_photos, load_for_photos
+    from rpnkit.runtime.jobs.results import Row, sharing_an_id, write_results
     from rpnkit.runtime.photos import find_photos
-    from rpnkit.runtime.pipeline import detect_photos, load_for_photos
-    from rpnkit.runtime.results import Row, sharing_an_id, write_results
-    from rpnkit.runtime.sidecar import sidecar_path
 
     if uri := next((word for word in (*paths, output) if "://" in word), None):
         raise InputError(f"{uri} is not on this machine. Add --ray, which reads and writes such paths.")
@@ -99,7 +99,7 @@ def _run_on_ray(
     device: str | None,
     address: str | None,
 ) -> int:
-    from rpnkit.runtime.scale_out import run_on_ray
+    from rpnkit.runtime.scale_out.job import run_on_ray
 
     if address and Path(address).exists():
         raise InputError(f"--ray took the path {address} for a cluster's address. Put --ray after the photos.")

@@ -12,7 +12,7 @@ from rpnkit.cli import console, options
 from rpnkit.files import check_outputs
 
 if TYPE_CHECKING:
-    from rpnkit.evaluate import references
+    from rpnkit.evaluate.parity import references
     from rpnkit.spec import ModelSpec
 
 Reference = Annotated[
@@ -45,9 +45,10 @@ def verify(
     html_report: options.HtmlReport = None,
 ) -> None:
     """Check that a model returns its reference's boxes, and explain any that differ."""
-    from rpnkit.evaluate import parity, references
+    from rpnkit.evaluate.parity import references
+    from rpnkit.evaluate.parity import verification as parity
     from rpnkit.runtime import load
-    from rpnkit.runtime.sidecar import sidecar_path
+    from rpnkit.runtime.formats.sidecar import sidecar_path
 
     with load(model, device, threads) as loaded:
         opened = open_reference(loaded.spec, data, reference, weights, overrides, class_names)
@@ -59,7 +60,7 @@ def verify(
         found = parity.verify(model, loaded, opened, batch_size, dump, threads, console.track)
         print(found.summary())
         if json_report or html_report:
-            from rpnkit.evaluate.report import verify_report, write_report
+            from rpnkit.report.schema import verify_report, write_report
 
             write_report(verify_report(model, loaded, found, command=context.obj), json_report, html_report)
     if not found.passed:
@@ -75,7 +76,7 @@ def open_reference(
     class_names: Path | None,
 ) -> "references.Reference":
     """What a model of `spec` is compared with, from `--data`, `--reference` and the source's options."""
-    from rpnkit.evaluate import references
+    from rpnkit.evaluate.parity import references
 
     if reference is None or references.is_saved_reference(reference):
         given: dict[str, object] = {"--weights": weights, "--set": overrides, "--class-names": class_names}

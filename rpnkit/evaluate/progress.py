@@ -2,7 +2,18 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+
+from rpnkit.spec.record import Record
+
+Status = Literal["done", "failed", "not run"]
+
+
+class Step(Record):
+    name: str
+    status: Status
+    detail: str = ""
+    seconds: float | None = None
 
 
 class Progress(Protocol):

@@ -1,7 +1,6 @@
 """A detector whose stages trace as function calls."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,17 +10,15 @@ from rpnkit.export.detections import SelectDetections
 from rpnkit.export.pooling import MultiLevelRoiAlign, PadRows, SampledRoiAlign, pack_all_rows, pack_rows
 from rpnkit.export.proposals import Proposals
 from rpnkit.export.tracing import stage
-from rpnkit.reference import Detector, Stages
-from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec
-
-ROLES = ("box", "mask")
+from rpnkit.reference import Detector, operations
+from rpnkit.spec import Backend, Step
 
 
 class TracedDetector(nn.Module):
     """(images, image_sizes, *rows) to the tensors of `Detector.trace` that `names` lists.
 
-    The heads' row counts depend on the data. Each of `rows` is a stand-in that lends a head an ordinary dynamic
-    size, which any network traces with. The writer then replaces it with the pooled tensor itself.
+    The heads' row counts depend on the data. `rows` has a stand-in for each `roi_align` step, which lends its head
+    an ordinary dynamic size that any network traces with. The writer then replaces it with the pooled tensor itself.
     """
 
     def __init__(self, detector: Detector, names: Sequence[str]) -> None:
@@ -29,41 +26,54 @@ class TracedDetector(nn.Module):
         self.detector, self.names = detector, names
 
     def forward(self, images: Tensor, image_sizes: Tensor, *rows: Tensor) -> list[Tensor]:
-        detector = copy.copy(self.detector)
-        detector.stages = _TracedStages(images, [t.shape[0] for t in rows])
-        tensors = detector.trace(images, image_sizes)
+        poolings = self.detector.spec.steps_of("roi_align")
+        row_counts = {step.name: stand_in.shape[0] for step, stand_in in zip(poolings, rows, strict=True)}
+        tensors = self.detector.trace(images, image_sizes, _tracing_backend(row_counts))
         return [tensors[name] for name in self.names]
 
 
-class _TracedStages(Stages):
-    def __init__(self, images: Tensor, rows: Sequence[Any]) -> None:
-        self.images, self.heads, self.paddings = images, zip(ROLES, rows, strict=False), 0
+def _tracing_backend(row_counts: Mapping[str, Any]) -> Backend[operations.Entry]:
+    """`row_counts` has the symbolic number of rows that each `roi_align` step gives, by the step's name."""
+    return Backend(
+        "the exporter",
+        {
+            "network": operations.run_network,
+            "propose": lambda step, *inputs: Proposals(step.spec).forward(*inputs),
+            "roi_align": lambda step, *inputs: _roi_align(step, row_counts[step.name], *inputs),
+            "pad_rows": lambda step, packed, boxes, counts: [_unpack_rows(step, packed, counts, boxes.shape[1])],
+            "select_detections": _select_detections,
+            "pick_class": _pick_class,
+        },
+    )
 
-    def propose(  # type: ignore[override]
-        self, spec: ProposalSpec, objectness: Sequence[Tensor], deltas: Sequence[Tensor], sizes: Tensor, _: object
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return Proposals(spec).forward(objectness, deltas, sizes, self.images)
 
-    def pool(self, spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Tensor:
-        role, self.rows = next(self.heads)
-        bodies = {"": MultiLevelRoiAlign(spec), "_plain": SampledRoiAlign(spec)}
-        shape = (self.rows, features[0].shape[1], spec.output_size, spec.output_size)
-        name = "MultiLevelRoiAlign" if role == "box" else f"MultiLevelRoiAlign_{role}"
-        return stage(name, bodies, [*features, boxes, counts], [(torch.float32, shape)])[0]
+def _roi_align(step: Step, rows: Any, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Sequence[Tensor]:
+    spec = step.spec
+    features = [features[level] for level in spec.features]
+    bodies = {"": MultiLevelRoiAlign(spec), "_plain": SampledRoiAlign(spec)}
+    shape = (rows, features[0].shape[1], spec.output_size, spec.output_size)
+    return stage(f"MultiLevelRoiAlign_{step.name}", bodies, [*features, boxes, counts], [(torch.float32, shape)])
 
-    def select_detections(self, spec: DetectionSpec, *inputs: Tensor) -> Sequence[Tensor]:  # type: ignore[override]
-        bodies = {"": SelectDetections(spec), "_plain": SelectDetections(spec, plain=True)}
-        rows = (self.images.shape[0], spec.max_detections)
-        outputs = [(torch.float32, (*rows, 4)), (torch.float32, rows), (torch.int32, rows), (torch.int32, rows[:1])]
-        return stage("SelectDetections", bodies, inputs, outputs)
 
-    def pack(self, padded: Tensor, counts: Tensor) -> Tensor:  # type: ignore[override]
+def _select_detections(step: Step, proposals: Tensor, *others: Tensor) -> Sequence[Tensor]:
+    bodies = {"": SelectDetections(step.spec), "_plain": SelectDetections(step.spec, plain=True)}
+    rows = (proposals.shape[0], step.spec.max_detections)
+    outputs = [(torch.float32, (*rows, 4)), (torch.float32, rows), (torch.int32, rows), (torch.int32, rows[:1])]
+    return stage("SelectDetections", bodies, [proposals, *others], outputs)
+
+
+def _pick_class(step: Step, logits: Tensor, labels: Tensor, counts: Tensor) -> Sequence[Tensor]:
+    def pack(padded: Tensor, counts: Tensor) -> Tensor:
         bodies = {"": pack_rows, "_plain": pack_all_rows}
-        return stage("PackRows", bodies, [padded, counts], [(padded.dtype, (self.rows,))])[0]
+        return stage(f"PackRows_{step.name}", bodies, [padded, counts], [(padded.dtype, (logits.shape[0],))])[0]
 
-    def pad(self, packed: Tensor, counts: Tensor, size: int) -> Tensor:  # type: ignore[override]
-        tensor = ("class_logits", "box_deltas", "masks")[self.paddings]
-        self.paddings += 1
-        bodies = {"": PadRows(size), "_plain": PadRows(size, plain=True)}
-        shape = (counts.shape[0], size, *packed.shape[1:])
-        return stage(f"PadRows_{tensor}", bodies, [packed, counts], [(packed.dtype, shape)])[0]
+    def unpack(packed: Tensor, counts: Tensor, size: int) -> Tensor:
+        return _unpack_rows(step, packed, counts, size)
+
+    return operations.picking(pack, unpack)(step, logits, labels, counts)
+
+
+def _unpack_rows(step: Step, packed: Tensor, counts: Tensor, size: int) -> Tensor:
+    bodies = {"": PadRows(size), "_plain": PadRows(size, plain=True)}
+    shape = (counts.shape[0], size, *packed.shape[1:])
+    return stage(f"PadRows_{step.outputs[0]}", bodies, [packed, counts], [(packed.dtype, shape)])[0]

@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 import rpnkit
 from rpnkit.errors import InputError, require, unknown_name
-from rpnkit.export.detector import ROLES, TracedDetector
+from rpnkit.export.detector import TracedDetector
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.proposals import Proposals
 from rpnkit.export.tracing import Example, trace
 from rpnkit.files import StrPath, write_file
 from rpnkit.reference import Detector
-from rpnkit.spec import DOMAIN, METADATA_KEY, ModelSpec, PreprocessSpec, ProposalSpec, head_names
+from rpnkit.spec import DOMAIN, METADATA_KEY, ModelSpec, PreprocessSpec, ProposalSpec, head_names, standard_steps
 
 _BATCH = 2  # tracing takes a size of 1 as fixed
 _IMAGE = (384, 512)  # divisible by every usual stride, and at least two cells on the coarsest level
@@ -57,7 +57,7 @@ def to_onnx(
     with _quiet(), torch.no_grad():
         if isinstance(source, ProposalSpec | Proposals):
             proposals = source.proposal_spec if isinstance(source, Proposals) else source
-            spec = ModelSpec(kind="postprocessor", proposals=proposals)
+            spec = ModelSpec.of_postprocessor(proposals)
             model = _trace_postprocessor(spec, torch.float16 if precision == "fp16" else torch.float32)
         else:
             spec, model = _trace_network(source, proposals_only, preprocess)
@@ -66,6 +66,7 @@ def to_onnx(
     # The other tensors at the stages' borders were outputs so that they would keep their names.
     outputs = {value.name: value for value in model.graph.outputs}
     model.graph.outputs[:] = [outputs[name] for name in spec.output_names]
+    passes.RemoveUnusedNodesPass()(model)
     versions = {name: version(name) for name in ("torch", "onnx", "onnxscript")} | {"rpnkit": rpnkit.__version__}
     spec = spec.replace(precision=precision, versions=spec.versions | versions)
     _describe(model, spec)
@@ -109,7 +110,7 @@ def _trace_network(
     else:
         recipe = preprocess or getattr(source, "preprocess", None)
         recipe = recipe if isinstance(recipe, PreprocessSpec) else None
-        spec = ModelSpec(kind="proposer", proposals=own[0].proposal_spec, preprocess=recipe)
+        spec = ModelSpec(steps=standard_steps(own[0].proposal_spec), preprocess=recipe)
 
     images, sizes = torch.zeros(_BATCH, 3, *_IMAGE), torch.tensor([_IMAGE] * _BATCH, dtype=torch.int32)
     examples: list[Example] = [(images, (0, 2, 3)), (sizes, (0,))]
@@ -128,7 +129,7 @@ def _trace_network(
 
 def _trace_detector(detector: Detector, examples: Sequence[Example], names: Sequence[str]) -> ir.Model:
     spec = detector.spec
-    pooled = [name for role in ROLES if (name := f"{role}_pooled") in names]
+    pooled = [step.outputs[0] for step in spec.steps_of("roi_align")]
     stand_ins: list[Example] = [(torch.zeros(11 + 2 * i), (0,)) for i in range(len(pooled))]
     model = trace(TracedDetector(detector, names), [*examples, *stand_ins], spec.input_names)
     graph = model.graph

@@ -3,8 +3,8 @@
 Importing this package loads no framework, nor PyTorch: a spec or a config file needs neither.
 """
 
+from rpnkit.frameworks.loading.sources import load_source
 from rpnkit.frameworks.models import accelerate, adapt, is_supported
 from rpnkit.frameworks.source import Source
-from rpnkit.frameworks.sources import load_source
 
 __all__ = ["Source", "accelerate", "adapt", "is_supported", "load_source"]

@@ -11,7 +11,7 @@ from rpnkit import runtime
 from rpnkit.errors import InputError
 from rpnkit.frameworks.live import view_of
 from rpnkit.frameworks.source import Pixels, Source
-from rpnkit.spec import ModelSpec, PreprocessSpec, ProposalSpec
+from rpnkit.spec import ModelSpec, PreprocessSpec, ProposalSpec, standard_steps
 
 
 def proposal_spec(model: nn.Module) -> ProposalSpec | None:
@@ -29,11 +29,9 @@ def as_source(model: nn.Module, proposals: ProposalSpec, overrides: Mapping[str,
             "is given, or its `preprocess`."
         )
     if getattr(model, "proposal_spec", None) is proposals and not list(model.parameters()):  # a bare Proposals
-        return Source(ModelSpec(kind="postprocessor", proposals=proposals), proposals)
+        return Source(ModelSpec.of_postprocessor(proposals), proposals)
     recipe = getattr(model, "preprocess", None)
-    spec = ModelSpec(
-        kind="proposer", proposals=proposals, preprocess=recipe if isinstance(recipe, PreprocessSpec) else None
-    )
+    spec = ModelSpec(steps=standard_steps(proposals), preprocess=recipe if isinstance(recipe, PreprocessSpec) else None)
     model = view_of(model).eval()
     return Source(spec, model, None, _Original(model, spec))
 

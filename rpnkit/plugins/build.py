@@ -16,9 +16,9 @@ from rpnkit.files import StrPath, check_outputs, write_file, write_files
 from rpnkit.plugins.profiles import Profile, make_profile
 from rpnkit.plugins.timing_cache import default_path
 from rpnkit.plugins.toolkit import Toolkit, find_toolkit
-from rpnkit.runtime.onnx_file import read_onnx, spec_from_metadata
+from rpnkit.runtime.formats.onnx_file import read_onnx, spec_from_metadata
+from rpnkit.runtime.formats.sidecar import ENGINE_SUFFIXES, Sidecar, is_engine, sidecar_path
 from rpnkit.runtime.preprocessing import Size
-from rpnkit.runtime.sidecar import ENGINE_SUFFIXES, Sidecar, is_engine, sidecar_path
 from rpnkit.spec import ModelSpec
 from rpnkit.spec.record import Record
 

@@ -10,14 +10,14 @@ from polygraphy.logger import G_LOGGER
 
 from rpnkit.plugins import timing_cache
 from rpnkit.plugins.build import ENGINE, GRAPH, JOB, UNPARSED, Job
-from rpnkit.runtime.engine_file import import_tensorrt
+from rpnkit.runtime.backends.engine_file import import_tensorrt
 
 
 def build(job: Job) -> bytes:
     gpu = job.toolkit.gpu
     if job.has_plugins and gpu:
         from rpnkit.plugins.registry import register_plugins
-        from rpnkit.runtime.onnx_file import read_onnx
+        from rpnkit.runtime.formats.onnx_file import read_onnx
 
         register_plugins(read_onnx(GRAPH), gpu.compute_capability, job.toolkit.ptx_version)
     try:

@@ -1,38 +1,78 @@
-"""Which kernels stand in for each stage of an exported model, and their nodes in a lowered graph."""
+"""Which kernels stand in for each step of an exported model, and their nodes in a lowered graph."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from string import digits
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from rpnkit.errors import InputError
 from rpnkit.kernels.detections import detection_chain
 from rpnkit.kernels.launch import Launch
 from rpnkit.kernels.pooling import pooling_chain
 from rpnkit.kernels.proposals import merge_chain, proposal_chain
-from rpnkit.spec import DOMAIN, ModelSpec, head_names
+from rpnkit.spec import DOMAIN, Backend, ModelSpec, Step, head_names
 
 _PROPOSAL_OUTPUTS = ("boxes", "scores", "counts")
 
 
+class _Chain(NamedTuple):
+    """Launches that can replace a step's last node. The names are the kernels' own, in the order of the node's."""
+
+    name: str
+    launches: Sequence[Launch]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+def _proposal_chains(step: Step) -> list[_Chain]:
+    heads = [*head_names(step.spec.levels), "image_sizes"]
+    return [
+        _Chain("merge", merge_chain(step.spec), ["candidate_boxes", "candidate_scores"], _PROPOSAL_OUTPUTS),
+        _Chain(step.name, proposal_chain(step.spec, False), heads, _PROPOSAL_OUTPUTS),
+        _Chain(f"image_{step.name}", proposal_chain(step.spec, True), [*heads, "images"], _PROPOSAL_OUTPUTS),
+    ]
+
+
+def _pooling_chains(step: Step) -> list[_Chain]:
+    features = [f"features_{level}" for level in range(len(step.spec.features))]
+    return [_Chain(step.name, pooling_chain(step.spec), [*features, "boxes", "counts"], ["pooled"])]
+
+
+def _detection_chains(step: Step) -> list[_Chain]:
+    inputs = ["proposals", "proposal_counts", "class_logits", "box_deltas", "image_sizes"]
+    return [_Chain(step.name, detection_chain(step.spec), inputs, ["boxes", "scores", "labels", "counts"])]
+
+
+def _standard_layers(step: Step) -> list[_Chain]:
+    return []
+
+
+_PLUGINS: Backend[Callable[[Step], list[_Chain]]] = Backend(
+    "the table of TensorRT plugins",
+    {
+        "network": _standard_layers,
+        "propose": _proposal_chains,
+        "roi_align": _pooling_chains,
+        "pad_rows": _standard_layers,
+        "select_detections": _detection_chains,
+        "pick_class": _standard_layers,
+    },
+)
+
+
 def plugin_launches(spec: ModelSpec) -> dict[str, Launch]:
     """Every plugin that a lowering of this model can hold, by its node's op_type."""
-    return {name: launch for chain in _chains(spec).values() for name, launch in chain.items()}
+    chains = [chain for step in spec.steps for chain in _PLUGINS[step](step)]
+    return {op_type: launch for chain in chains for op_type, launch in _by_op_type(chain, spec).items()}
 
 
-def _chains(spec: ModelSpec) -> dict[str, dict[str, Launch]]:
-    chains = {
-        "proposals": proposal_chain(spec.proposals, False),
-        "image_proposals": proposal_chain(spec.proposals, True),
-        "merge": merge_chain(spec.proposals),
-        "box": pooling_chain(spec.box_pooling) if spec.box_pooling else (),
-        "detections": detection_chain(spec.detections) if spec.detections else (),
-        "mask": pooling_chain(spec.mask_pooling) if spec.mask_pooling else (),
-    }
+def _by_op_type(chain: _Chain, spec: ModelSpec) -> dict[str, Launch]:
     # The settings are compiled in, and TensorRT takes each name once a process, so the name must tell them apart.
     digest = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()[:12]
-    return {stage: {f"{stage}_{step.name}_{digest}": step for step in chain} for stage, chain in chains.items()}
+    return {f"{chain.name}_{launch.name}_{digest}": launch for launch in chain.launches}
 
 
 def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
@@ -40,28 +80,27 @@ def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
 
     The stage nodes that this leaves unused are still in the graph.
     """
-    chains = _chains(spec)
-    for node in [node for node in graph if node.domain == DOMAIN]:
-        source = node
-        outputs: Sequence[str]
-        match node.op_type:
-            case "MergeLevels" if fused:
-                source = _producer(node.inputs[0])
-                inputs = [*head_names(spec.proposals.levels), "image_sizes", "images"][: len(source.inputs)]
-                stage, outputs = "image_proposals" if "images" in inputs else "proposals", _PROPOSAL_OUTPUTS
-            case "MergeLevels":
-                stage, inputs, outputs = "merge", ["candidate_boxes", "candidate_scores"], _PROPOSAL_OUTPUTS
-            case "MultiLevelRoiAlign" | "MultiLevelRoiAlign_mask":
-                stage, outputs = node.op_type.partition("_")[2] or "box", ["pooled"]
-                inputs = [*(f"features_{level}" for level in range(len(node.inputs) - 2)), "boxes", "counts"]
-            case "SelectDetections":
-                stage, outputs = "detections", ["boxes", "scores", "labels", "counts"]
-                inputs = ["proposals", "proposal_counts", "class_logits", "box_deltas", "image_sizes"]
-            case _:
-                continue
-        values = _before_widening({name: value for name, value in zip(inputs, source.inputs, strict=True) if value})
-        graph.insert_before(node, list(_chain_nodes(stage, chains[stage], values)))
-        ir.convenience.replace_nodes_and_values(graph, node, [node], [], node.outputs, [values[n] for n in outputs])
+    for step in spec.steps:
+        if not (chains := _PLUGINS[step](step)):
+            continue
+        last = _stage_writing(graph, step)
+        first = _producer(last.inputs[0]) if fused and step.operation == "propose" else last
+        chain = next(chain for chain in chains if len(chain.inputs) == len(first.inputs))
+        inputs = {name: value for name, value in zip(chain.inputs, first.inputs, strict=True) if value}
+        values = _before_widening(inputs)
+        graph.insert_before(last, list(_chain_nodes(chain.name, _by_op_type(chain, spec), values)))
+        outputs = [values[name] for name in chain.outputs]
+        ir.convenience.replace_nodes_and_values(graph, last, [last], [], last.outputs, outputs)
+
+
+def _stage_writing(graph: ir.Graph, step: Step) -> ir.Node:
+    """The last of a step's function calls. A user's own network may go on to change the proposals' outputs."""
+    for node in graph:
+        writes_output = any(value.name in step.outputs for value in node.outputs)
+        is_merge = step.operation == "propose" and node.op_type.startswith("MergeLevels")
+        if node.domain == DOMAIN and (writes_output or is_merge):
+            return node
+    raise InputError(f"The model's metadata lists the step {step.name}, but its graph lacks it. Export it again.")
 
 
 def _chain_nodes(stage: str, chain: dict[str, Launch], values: dict[str, ir.Value]) -> Iterator[ir.Node]:

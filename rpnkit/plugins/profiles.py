@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rpnkit.errors import InputError, unknown_name
+from rpnkit.runtime.formats.sidecar import ShapeRange
 from rpnkit.runtime.preprocessing import Size, check_image_size, padded_size, resized_size
-from rpnkit.runtime.sidecar import ShapeRange
 from rpnkit.spec import ModelSpec, PreprocessSpec, check_head_shapes, limits
 
 Shape = tuple[int, ...]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from rpnkit.errors import RequirementError, require
-from rpnkit.runtime.cuda import Gpu, find_gpu
-from rpnkit.runtime.engine_file import EXTRAS, TITLES, import_tensorrt
-from rpnkit.runtime.sidecar import Package
+from rpnkit.runtime.backends.cuda import Gpu, find_gpu
+from rpnkit.runtime.backends.engine_file import EXTRAS, TITLES, import_tensorrt
+from rpnkit.runtime.formats.sidecar import Package
 
 # The newest PTX that a driver reads, by the CUDA release that it belongs to.
 _PTX_VERSIONS = {

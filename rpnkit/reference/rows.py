@@ -18,3 +18,15 @@ def pad_rows(per_image: Sequence[Tensor], size: int) -> tuple[Tensor, Tensor]:
 def real_rows(counts: Tensor, size: int) -> Tensor:
     """[N, size] bool: which rows are not padding."""
     return torch.arange(size, device=counts.device) < counts[:, None]
+
+
+def pack_rows(padded: Tensor, counts: Tensor) -> Tensor:
+    """[N, R, ...] to the real rows of all images, one after another."""
+    return padded[real_rows(counts, padded.shape[1])]
+
+
+def unpack_rows(packed: Tensor, counts: Tensor, size: int) -> Tensor:
+    """The real rows of all images to [N, size, ...], zero padded."""
+    padded = packed.new_zeros(len(counts), size, *packed.shape[1:])
+    padded[real_rows(counts, size)] = packed
+    return padded

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
-from rpnkit.runtime import rle
-from rpnkit.runtime.pasting import Edges, PasteRule, paste
+from rpnkit.runtime.masks import rle
+from rpnkit.runtime.masks.pasting import Edges, PasteRule, paste
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.runtime import dlpack
+from rpnkit.runtime.backends import dlpack
+from rpnkit.runtime.backends.runner import Feeds, Runner
 from rpnkit.runtime.preprocessing import check_image_size
-from rpnkit.runtime.runner import Feeds, Runner
 from rpnkit.spec import ModelSpec, check_head_shapes, limits
 
 

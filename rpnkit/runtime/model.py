@@ -6,14 +6,14 @@ from typing import Any
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
-from rpnkit.runtime import onnx_file
+from rpnkit.runtime.backends.onnx_runner import OnnxRunner
+from rpnkit.runtime.backends.runner import Outputs, Runner, Timings
 from rpnkit.runtime.detections import Detections
+from rpnkit.runtime.formats import onnx_file
+from rpnkit.runtime.formats.sidecar import is_engine, read_sidecar
 from rpnkit.runtime.inputs import checked_feeds
-from rpnkit.runtime.onnx_runner import OnnxRunner
 from rpnkit.runtime.postprocessing import postprocess
 from rpnkit.runtime.preprocessing import Batch, Pixels, check_batch_size, iter_batches
-from rpnkit.runtime.runner import Outputs, Runner, Timings
-from rpnkit.runtime.sidecar import is_engine, read_sidecar
 from rpnkit.spec import ModelSpec
 
 
@@ -90,7 +90,7 @@ def load(path: StrPath, device: str | None = None, threads: int | None = None) -
         return Model(OnnxRunner(path, gpu, threads))
     if gpu is None:
         raise InputError(f"The engine {path} runs only on a GPU. On the CPU, use the ONNX file that it was built from.")
-    from rpnkit.runtime.engine_runner import EngineRunner
+    from rpnkit.runtime.backends.engine_runner import EngineRunner
 
     return Model(EngineRunner(path, gpu))
 

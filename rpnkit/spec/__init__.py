@@ -6,11 +6,13 @@ from rpnkit.spec.dialects import DIALECTS, Dialect
 from rpnkit.spec.model import DOMAIN, METADATA_KEY, ModelSpec, head_names
 from rpnkit.spec.proposals import ProposalSpec
 from rpnkit.spec.shapes import check_head_shapes
+from rpnkit.spec.steps import Backend, Step, standard_steps
 
 __all__ = [
     "DIALECTS",
     "DOMAIN",
     "METADATA_KEY",
+    "Backend",
     "BoxCoding",
     "DetectionSpec",
     "Dialect",
@@ -18,6 +20,8 @@ __all__ = [
     "PreprocessSpec",
     "ProposalSpec",
     "RoiAlignSpec",
+    "Step",
     "check_head_shapes",
     "head_names",
+    "standard_steps",
 ]

@@ -61,10 +61,16 @@ class Record(BaseModel):
         return f"{key or 'the top level'} is {shown}. {problem['msg']}."
 
 
-def _known_version(version: Any) -> Any:
-    if version != 1:
-        raise ValueError(f"this rpnkit reads version 1, not {version!r:.20}. Upgrade rpnkit.")
-    return version
+def versions_up_to(latest: int) -> BeforeValidator:
+    """The check of a stored format's `format_version`."""
+
+    def check(version: Any) -> Any:
+        if version not in range(1, latest + 1):
+            known = "version 1" if latest == 1 else f"versions 1 to {latest}"
+            raise ValueError(f"this rpnkit reads {known}, not {version!r:.20}. Upgrade rpnkit.")
+        return version
+
+    return BeforeValidator(check)
 
 
-FormatVersion = Annotated[int, BeforeValidator(_known_version)]
+FormatVersion = Annotated[int, versions_up_to(1)]

@@ -18,8 +18,8 @@ from rpnkit import runtime
 from rpnkit.reference import proposal_target_layer
 from scripts.benchmark.inputs import base_spec, head_cases, photo
 from scripts.benchmark.racing import Contender, Result, Track, share_in_common
-from tests.cases import SAMPLE, shared
-from tests.models import exported, exported_detector, session
+from support.cases import SAMPLE, shared
+from support.models import exported, exported_detector, session
 
 RPNKIT = Path(sys.executable).with_name("rpnkit")
 TIMES_HEADER = "| Job | Median | Fastest to slowest | Runs |\n|---|---|---|---|"

@@ -19,8 +19,8 @@ from scripts.benchmark.inputs import as_tensor, detector_with_classes, photo
 from scripts.benchmark.peers import exported_by_torchvision
 from scripts.benchmark.proposals import ACCELERATE, EAGER, EXPORT, ONNX
 from scripts.benchmark.racing import Contender, Result, Track, share_in_common
-from tests.cases import small_detector
-from tests.models import exported_detector, session
+from support.cases import small_detector
+from support.models import exported_detector, session
 
 DETECT = "`detect`"
 _NETWORKS = ("transform", "backbone", "rpn.head", "roi_heads.box_head", "roi_heads.box_predictor")

@@ -12,7 +12,7 @@ import numpy as np
 from rpnkit import runtime
 from scripts.benchmark.inputs import head_cases, with_k
 from scripts.benchmark.racing import Track
-from tests.models import exported
+from support.models import exported
 
 HEADER = "| Job | Its size | ms | Growth | Working memory, MB | Growth |\n" + "|---" * 6 + "|"
 

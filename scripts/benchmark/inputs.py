@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 
 from rpnkit.spec import ProposalSpec
-from tests.cases import SAMPLE, Case, read_case, shared, small_detector
+from support.cases import SAMPLE, Case, read_case, shared, small_detector
 
 Size = tuple[int, int]
 BASE_SIZE = (800, 1344)

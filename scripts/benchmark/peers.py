@@ -13,8 +13,8 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
-from tests.cases import Case
-from tests.models import session
+from support.cases import Case
+from support.models import session
 
 
 class TorchvisionProposals(nn.Module):

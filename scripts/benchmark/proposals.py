@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from rpnkit import reference, runtime
-from rpnkit.frameworks.accelerated import stages_for
+from rpnkit.frameworks.acceleration.inference import stages_for
 from rpnkit.reference.proposals import grid_anchors
 from rpnkit.spec import DIALECTS
 from scripts.benchmark import inputs, peers
 from scripts.benchmark.inputs import head_cases, one_level, with_spec
 from scripts.benchmark.racing import Contender, Laps, Result, Track, share_in_common
-from tests.cases import Case, assert_same_proposals
-from tests.models import exported
+from support.cases import Case, assert_same_proposals
+from support.models import exported
 
 ONNX, ACCELERATE, CLASSIC = "ONNX file", "accelerate", "RPNPostProcessor"
 EAGER, EXPORT, OPENVINO = "torchvision eager", "torchvision export", "OpenVINO"

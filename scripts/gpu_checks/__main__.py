@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from scripts.gpu_checks.workload import NotRun, Options
+from support.gpu.workload import NotRun, Options
 
 _MARKS = {True: "ok", False: "FAIL", None: "--"}
 

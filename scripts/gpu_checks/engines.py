@@ -20,8 +20,8 @@ from rpnkit.errors import RequirementError
 from rpnkit.export import to_onnx
 from rpnkit.plugins.lowerings import LOWERINGS, refusal
 from rpnkit.plugins.toolkit import find_toolkit
-from scripts.gpu_checks.workload import Check, NotRun, Options, base_case, resized
-from tests.cases import Case, hard_case, small_spec
+from support.cases import Case, hard_case, small_spec
+from support.gpu.workload import Check, NotRun, Options, base_case, resized
 
 _SIZES = [(height, width) for height in range(256, 801, 96) for width in range(256, 1345, 192)]
 _WARM_PASSES, _WATCHED_PASSES = 2, 8

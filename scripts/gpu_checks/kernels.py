@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from scripts.gpu_checks.workload import Check, Options, capture, jobs
-from tests.kernels.jobs import Job
+from support.gpu.workload import Check, Options, capture, jobs
+from support.kernel_jobs import Job
 
 _REPEATS = 50
 

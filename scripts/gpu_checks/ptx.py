@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 
-from scripts.gpu_checks.emulator import Emulator
-from scripts.gpu_checks.launching import Gpu, through_ptx
-from scripts.gpu_checks.workload import Check, Options, jobs
-from tests.kernels.jobs import Job
+from support.gpu.emulator import Emulator
+from support.gpu.launching import Gpu, through_ptx
+from support.gpu.workload import Check, Options, jobs
+from support.kernel_jobs import Job
 
 
 def checks(options: Options) -> Iterator[Check]:

@@ -17,9 +17,9 @@ import rpnkit
 from rpnkit import kernels, reference
 from scripts.benchmark.peers import TorchvisionProposals
 from scripts.benchmark.racing import LEAST_AGREEMENT, share_in_common
-from scripts.gpu_checks.workload import Check, NotRun, Options, base_case, batched, capture, resized
-from tests.cases import Case
-from tests.kernels.jobs import proposing
+from support.cases import Case
+from support.gpu.workload import Check, NotRun, Options, base_case, batched, capture, resized
+from support.kernel_jobs import proposing
 
 _TARGETS = {1: (100, 20), 32: (400, 0)}  # on an H100, by batch: at most these microseconds, at least this speed-up
 _STAGES_TARGET = 5

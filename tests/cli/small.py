@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tests.cases import hard_case, small_spec
-from tests.models import exported
+from support.cases import hard_case, small_spec
+from support.models import exported
 from tests.runtime.specs import toy_detector
 
 SPEC = small_spec()

@@ -12,7 +12,7 @@ import typer
 from rpnkit import __version__
 from rpnkit.cli.app import app
 from rpnkit.runtime import read_spec
-from tests.cases import ROOT
+from support.cases import ROOT
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.cli.small import QUICK, assert_refused, contents, fill_folder, read_json
 from tests.runtime.specs import detector_spec, toy_detector

@@ -10,12 +10,12 @@ import pytest
 
 from rpnkit.plugins import build
 from rpnkit.plugins.toolkit import Toolkit
-from rpnkit.runtime.cuda import Gpu
-from rpnkit.runtime.sidecar import read_engine
-from tests.cases import assert_same_proposals, hard_case, small_spec
+from rpnkit.runtime.backends.cuda import Gpu
+from rpnkit.runtime.formats.sidecar import read_engine
+from support.cases import assert_same_proposals, hard_case, small_spec
+from support.models import exported, session
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.conftest import HAS_GPU
-from tests.models import exported, session
 from tests.plugins.test_build import rtx  # noqa: F401 (a fixture)
 from tests.runtime.specs import toy_detector
 

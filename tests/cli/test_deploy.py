@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import rpnkit.export as export_package
-from rpnkit.evaluate import deployment_engines
 from rpnkit.runtime import read_spec
-from rpnkit.runtime.sidecar import read_engine
-from tests.cases import SAMPLE, hard_case, missing, read_case, shared
+from rpnkit.runtime.formats.sidecar import read_engine
+from rpnkit.workflows.deploy import engines as deployment_engines
+from support.cases import SAMPLE, hard_case, missing, read_case, shared
+from support.models import exported, exported_detector
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.cli.small import QUICK, SPEC, assert_refused, contents, fill_folder, read_json
 from tests.conftest import HAS_GPU
-from tests.models import exported, exported_detector
 
 NO_TENSORRT = ("tensorrt", "tensorrt_rtx")
 

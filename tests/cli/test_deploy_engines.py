@@ -10,16 +10,17 @@ import onnx
 import pytest
 
 from rpnkit.errors import RequirementError
-from rpnkit.evaluate import deployment, deployment_engines
-from rpnkit.evaluate.stopwatch import Stopwatch
+from rpnkit.evaluate.speed.stopwatch import Stopwatch
 from rpnkit.plugins import BuildResult
 from rpnkit.plugins.toolkit import Toolkit
-from rpnkit.runtime import cuda
-from rpnkit.runtime.sidecar import read_engine
-from tests.cases import missing
+from rpnkit.runtime.backends import cuda
+from rpnkit.runtime.formats.sidecar import read_engine
+from rpnkit.workflows.deploy import deployment
+from rpnkit.workflows.deploy import engines as deployment_engines
+from support.cases import missing
 from tests.cli.running import rpnkit
 from tests.cli.small import assert_refused, fill_folder, read_json
-from tests.runtime import fake_gpu
+from tests.runtime.backends import fake_gpu
 
 
 def shifted(path):

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from rpnkit.evaluate.accuracy import AccuracyReport
-from rpnkit.evaluate.findings import Difference
-from rpnkit.evaluate.report import Report
-from tests.cases import ROOT, missing
+from rpnkit.evaluate.accuracy.evaluation import AccuracyReport
+from rpnkit.evaluate.parity.findings import Difference
+from rpnkit.report.schema import Report
+from support.cases import ROOT, missing
 from tests.cli.running import rpnkit
 from tests.cli.small import QUICK, fill_folder
 from tests.runtime.specs import detector_spec

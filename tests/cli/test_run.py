@@ -14,9 +14,9 @@ from pycocotools.coco import COCO
 
 from rpnkit.runtime import load
 from rpnkit.runtime.photos import read_photo
-from tests.cases import shared, small_spec
+from support.cases import shared, small_spec
+from support.models import exported, exported_detector
 from tests.cli.running import rpnkit, rpnkit_process
-from tests.models import exported, exported_detector
 from tests.runtime.specs import detector_spec, toy_detector
 
 

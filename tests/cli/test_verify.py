@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from rpnkit.evaluate.parity import verify
-from rpnkit.evaluate.references import open_reference
+from rpnkit.evaluate.parity.references import open_reference
+from rpnkit.evaluate.parity.verification import verify
 from rpnkit.runtime import load
-from tests.cases import BUNDLED, HARD_KINDS, SAMPLE, golden_names, hard_case, read_case, shared, small_spec
+from support.cases import BUNDLED, HARD_KINDS, SAMPLE, golden_names, hard_case, read_case, shared, small_spec
+from support.models import exported
 from tests.cli.running import rpnkit, rpnkit_process
-from tests.evaluate.tampering import scaled, with_outputs_changed
-from tests.models import exported
+from tests.evaluate.parity.tampering import scaled, with_outputs_changed
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,11 @@ from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn
 
 from rpnkit import runtime
 from rpnkit.runtime.photos import read_photo
-from tests.cases import shared
+from support.cases import shared
 from tests.cli.running import rpnkit
 from tests.cli.small import read_json
 from tests.docs_blocks import code_blocks
-from tests.runtime.triton_stand_in import serve
+from tests.runtime.serving.triton_stand_in import serve
 
 CLASSES = ["cat", "dog & <b>pup</b>", "vélo"]
 

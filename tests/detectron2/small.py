@@ -8,8 +8,8 @@ from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
 from torch.nn.functional import pad
 
-from tests.cases import small_detector
-from tests.frameworks.comparing import found
+from support.cases import small_detector
+from support.comparing import found
 
 BASE = """
 VERSION: 2

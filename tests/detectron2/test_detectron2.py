@@ -15,10 +15,8 @@ from rpnkit.errors import InputError
 from rpnkit.export import to_onnx
 from rpnkit.frameworks import adapt, load_source
 from rpnkit.spec import ProposalSpec
-from tests.cases import shared
-from tests.cli.running import rpnkit as run
-from tests.detectron2.small import predict, predictor, write_files
-from tests.frameworks.comparing import (
+from support.cases import shared
+from support.comparing import (
     assert_match,
     coco_photos,
     found,
@@ -27,6 +25,8 @@ from tests.frameworks.comparing import (
     resized,
     through_the_reference,
 )
+from tests.cli.running import rpnkit as run
+from tests.detectron2.small import predict, predictor, write_files
 
 TINY = {"INPUT.MIN_SIZE_TEST": 224}
 

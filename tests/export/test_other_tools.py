@@ -10,8 +10,8 @@ import torch
 
 from rpnkit import runtime
 from rpnkit.runtime.photos import find_photos, read_photo
-from tests.cases import SAMPLE, assert_same_proposals, hard_case, missing, read_case, shared
-from tests.models import exported, exported_detector, session
+from support.cases import SAMPLE, assert_same_proposals, hard_case, missing, read_case, shared
+from support.models import exported, exported_detector, session
 
 pytestmark = pytest.mark.slow
 

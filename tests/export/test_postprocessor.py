@@ -11,7 +11,7 @@ from torch import nn
 from rpnkit.errors import InputError
 from rpnkit.export import Proposals, to_onnx
 from rpnkit.spec import DIALECTS, ModelSpec
-from tests.cases import (
+from support.cases import (
     BUNDLED,
     HARD_KINDS,
     ROOT,
@@ -23,7 +23,7 @@ from tests.cases import (
     shared,
     small_spec,
 )
-from tests.models import exported, session
+from support.models import exported, session
 
 QUICK = ("torchvision", "maskrcnn-benchmark", "py-faster-rcnn")
 

@@ -11,7 +11,7 @@ from rpnkit.export.pooling import MultiLevelRoiAlign, SampledRoiAlign
 from rpnkit.export.tracing import trace
 from rpnkit.reference.rows import real_rows
 from rpnkit.spec import DetectionSpec, RoiAlignSpec
-from tests.models import session
+from support.models import session
 
 slow = pytest.mark.slow
 

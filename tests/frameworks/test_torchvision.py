@@ -18,10 +18,10 @@ from rpnkit.errors import InputError
 from rpnkit.export import to_onnx
 from rpnkit.frameworks import adapt, load_source
 from rpnkit.frameworks.torchvision import as_source
-from tests.cases import small_detector
-from tests.frameworks.comparing import assert_match, coco_photos, from_runtime, odd_photos, through_the_reference
-from tests.frameworks.tiny import backbone, noise, predict, spread_scores, tiny
-from tests.models import exported_detector
+from support.cases import small_detector
+from support.comparing import assert_match, coco_photos, from_runtime, odd_photos, through_the_reference
+from support.models import exported_detector
+from support.tiny import backbone, noise, predict, spread_scores, tiny
 
 MOBILE = "fasterrcnn_mobilenet_v3_large_320_fpn"
 CHEAP = {"min_size": 128, "max_size": 200, "rpn_post_nms_top_n_test": 30, "box_detections_per_img": 8}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from scripts.gpu_checks.emulator import Emulator
-from scripts.gpu_checks.launching import Gpu, through_ptx
+from support.gpu.emulator import Emulator
+from support.gpu.launching import Gpu, through_ptx
 from tests.kernels.worker import compiling, interpreting
 
 

@@ -6,9 +6,9 @@ import torch
 
 from rpnkit import kernels
 from rpnkit.errors import InputError, RequirementError
-from tests.cases import hard_case, small_spec
+from support.cases import hard_case, small_spec
+from support.kernel_jobs import Job, pooling, selecting
 from tests.kernels.backends import interpreted
-from tests.kernels.jobs import Job, pooling, selecting
 from tests.kernels.worker import compiling
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from rpnkit.kernels.proposals import proposal_chain
 from rpnkit.spec import DIALECTS, head_names
-from tests.cases import BUNDLED, HARD_KINDS, SAMPLE, golden_names, hard_case, read_case, shared, small_spec
+from support.cases import BUNDLED, HARD_KINDS, SAMPLE, golden_names, hard_case, read_case, shared, small_spec
+from support.kernel_jobs import Job, proposing
 from tests.kernels.backends import backends, emulated, interpreted
-from tests.kernels.jobs import Job, proposing
 
 slow = pytest.mark.slow
 QUICK = ("torchvision", "py-faster-rcnn")

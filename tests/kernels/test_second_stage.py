@@ -3,8 +3,8 @@ import torch
 
 from rpnkit import reference
 from rpnkit.spec import DetectionSpec
+from support.kernel_jobs import Job, pooling, selecting
 from tests.kernels.backends import backends, emulated, interpreted
-from tests.kernels.jobs import Job, pooling, selecting
 
 
 def check(run, job):

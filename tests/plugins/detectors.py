@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from rpnkit.runtime import read_spec
-from tests.cases import shared
+from support.cases import shared
 
 
 def photo_feeds(path, size=(224, 288)):

@@ -12,7 +12,7 @@ from rpnkit.plugins.lowerings import lower
 from rpnkit.plugins.nodes import plugin_launches
 from rpnkit.runtime import read_spec
 from rpnkit.spec import DOMAIN
-from tests.models import session
+from support.models import session
 
 
 def lowered(path, lowering):

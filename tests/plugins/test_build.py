@@ -8,11 +8,11 @@ import pytest
 
 from rpnkit.plugins import build_engine
 from rpnkit.runtime import read_spec
-from rpnkit.runtime.sidecar import read_engine
+from rpnkit.runtime.formats.sidecar import read_engine
 from rpnkit.spec.dialects import DIALECTS
-from tests.cases import missing, small_spec
+from support.cases import missing, small_spec
+from support.models import exported, exported_detector
 from tests.export.test_postprocessor import UNUSUAL
-from tests.models import exported, exported_detector
 
 
 @pytest.fixture

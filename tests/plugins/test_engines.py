@@ -6,9 +6,9 @@ from rpnkit import runtime
 from rpnkit.plugins import build_engine
 from rpnkit.plugins.lowerings import LOWERINGS, refusal
 from rpnkit.spec import ModelSpec
-from tests.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, read_case, shared, small_spec
+from support.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, read_case, shared, small_spec
+from support.models import exported, exported_detector
 from tests.cli.running import rpnkit_process
-from tests.models import exported, exported_detector
 
 pytestmark = [pytest.mark.tensorrt, pytest.mark.slow]
 

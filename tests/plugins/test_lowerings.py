@@ -15,9 +15,9 @@ from rpnkit.plugins.lowerings import LOWERINGS, lower, refusal
 from rpnkit.plugins.nodes import plugin_launches
 from rpnkit.runtime import read_spec
 from rpnkit.spec import DIALECTS, DOMAIN, ModelSpec
-from tests.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, missing, read_case, small_spec
+from support.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, missing, read_case, small_spec
+from support.models import exported, exported_detector, session
 from tests.kernels.worker import compiling_apart, interpreting
-from tests.models import exported, exported_detector, session
 from tests.plugins.detectors import assert_same_detections, photo_feeds
 from tests.plugins.graphs import lowered, run_interpreted
 from tests.plugins.vendor_layer import run_through_tensorrt_layer

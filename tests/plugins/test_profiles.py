@@ -6,7 +6,7 @@ from rpnkit.errors import InputError
 from rpnkit.plugins.profiles import make_profile, parse_shapes, spell
 from rpnkit.runtime.preprocessing import padded_size, resized_size
 from rpnkit.spec import ModelSpec
-from tests.cases import hard_case, small_spec
+from support.cases import hard_case, small_spec
 from tests.runtime.specs import detector_spec
 
 DETECTOR = detector_spec(min_size=800, max_size=1333)

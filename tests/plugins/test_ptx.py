@@ -6,9 +6,9 @@ import pytest
 from rpnkit.errors import RequirementError
 from rpnkit.kernels.launch import flatten
 from rpnkit.plugins.ptx import compile_ptx, keep_parameters
-from scripts.gpu_checks.compiled import assemble, base_chains, launches
-from scripts.gpu_checks.emulator import Emulator
-from scripts.gpu_checks.launching import launch_plugin, size_of, upload
+from support.gpu.compiled import assemble, base_chains, launches
+from support.gpu.emulator import Emulator
+from support.gpu.launching import launch_plugin, size_of, upload
 from tests.kernels.worker import compiling, interpreting
 
 slow = pytest.mark.slow

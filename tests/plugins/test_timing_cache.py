@@ -9,9 +9,9 @@ import pytest
 
 from rpnkit.plugins import timing_cache
 from rpnkit.plugins.toolkit import Toolkit
-from rpnkit.runtime.cuda import Gpu
+from rpnkit.runtime.backends.cuda import Gpu
 
-ROOT = Path(__file__).parents[2]  # not from tests.cases, which would import PyTorch in each build
+ROOT = Path(__file__).parents[2]  # not from support.cases, which would import PyTorch in each build
 
 
 class Cache(set):

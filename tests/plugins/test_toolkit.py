@@ -8,7 +8,7 @@ from rpnkit.errors import RequirementError
 from rpnkit.plugins import toolkit
 from rpnkit.plugins.lowerings import LOWERINGS
 from rpnkit.plugins.toolkit import Toolkit, find_toolkit
-from rpnkit.runtime.cuda import Gpu
+from rpnkit.runtime.backends.cuda import Gpu
 
 GPU = Gpu("L4", 89, 12040)
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from rpnkit.plugins.ptx import Ptx
 from rpnkit.plugins.registry import register_plugins
-from scripts.gpu_checks.emulator import Emulator
-from scripts.gpu_checks.launching import download, launch_plugin, size_of, upload
+from support.gpu.emulator import Emulator
+from support.gpu.launching import download, launch_plugin, size_of, upload
 from tests.plugins.graphs import lowered, run_graph
 
 _OPERATIONS = {"SUM": operator.add, "SUB": operator.sub, "PROD": operator.mul, "FLOOR_DIV": operator.floordiv}

@@ -7,7 +7,7 @@ from rpnkit import reference
 from rpnkit.errors import InputError
 from rpnkit.reference.ranking import best_first
 from rpnkit.spec import DIALECTS
-from tests.cases import (
+from support.cases import (
     BUNDLED,
     HARD_KINDS,
     assert_same_proposals,

@@ -5,7 +5,7 @@ import json
 import onnx
 
 from rpnkit.spec import METADATA_KEY, ModelSpec
-from tests.cases import small_spec
+from support.cases import small_spec
 
 RECIPES = {
     "torchvision": {

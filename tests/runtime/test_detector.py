@@ -7,8 +7,8 @@ from PIL import Image
 
 from rpnkit.runtime import load
 from rpnkit.runtime.photos import find_photos, read_photo
-from tests.cases import shared, small_detector
-from tests.models import exported_detector
+from support.cases import shared, small_detector
+from support.models import exported_detector
 
 
 @pytest.fixture(scope="module")

@@ -15,12 +15,12 @@ from PIL import Image
 
 from rpnkit.errors import InputError, RequirementError
 from rpnkit.runtime import cores, load, read_spec
-from rpnkit.runtime.onnx_file import read_onnx, spec_from_metadata
+from rpnkit.runtime.formats.onnx_file import read_onnx, spec_from_metadata
 from rpnkit.spec import METADATA_KEY
-from tests.cases import HARD_KINDS, ROOT, assert_same_proposals, hard_case, small_spec
+from support.cases import HARD_KINDS, ROOT, assert_same_proposals, hard_case, small_spec
+from support.models import exported
 from tests.docs_blocks import code_blocks
-from tests.models import exported
-from tests.runtime.fake_gpu import OnGpu
+from tests.runtime.backends.fake_gpu import OnGpu
 from tests.runtime.specs import detector_spec, toy_detector
 
 SPEC = small_spec()

@@ -10,7 +10,7 @@ from rpnkit.errors import InputError
 from rpnkit.runtime import postprocess, preprocess
 from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import ModelSpec
-from tests.cases import small_spec
+from support.cases import small_spec
 from tests.runtime.specs import detector_spec
 
 ROUNDING = 0.001 / 255 / 0.224  # a thousandth of a grey level; other coordinates would cost ten times that on noise

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.cases import ROOT
+from support.cases import ROOT
 from tests.conftest import HAS_GPU
 
 

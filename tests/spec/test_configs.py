@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rpnkit import ProposalSpec
 from rpnkit.errors import InputError
 from rpnkit.spec.configs import load_yaml, parse_overrides, recognise
-from tests.cases import shared, small_spec
+from support.cases import shared, small_spec
 
 BENCHMARK = """
 MODEL:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rpnkit import ProposalSpec
 from rpnkit.errors import InputError
 from rpnkit.spec import ModelSpec
-from tests.cases import small_spec
+from support.cases import small_spec
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),

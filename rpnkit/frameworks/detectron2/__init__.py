@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.frameworks.checkpoints import Checkpoint
 from rpnkit.frameworks.detectron2.accelerated import accelerate
 from rpnkit.frameworks.detectron2.adapter import adapt, examine, input_settings
 from rpnkit.frameworks.detectron2.config import build, read_config
 from rpnkit.frameworks.detectron2.original import Original
+from rpnkit.frameworks.loading.checkpoints import Checkpoint
 from rpnkit.frameworks.source import Source
 
 __all__ = ["accelerate", "adapt", "as_source", "config_source"]

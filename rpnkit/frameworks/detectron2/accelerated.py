@@ -7,7 +7,7 @@ from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from detectron2.structures import Boxes, Instances
 from torch import nn
 
-from rpnkit.frameworks.accelerated import find, paste_masks
+from rpnkit.frameworks.acceleration.inference import find, paste_masks
 from rpnkit.frameworks.detectron2.adapter import Layout, examine, input_settings, wire
 from rpnkit.frameworks.live import refuse, view_of
 
@@ -34,9 +34,11 @@ class AcceleratedRCNN(GeneralizedRCNN):
         results = []
         found_per_image = find(detector, images.tensor, images.image_sizes)
         for given, size, found in zip(batched_inputs, images.image_sizes, found_per_image, strict=True):
-            result = Instances(size, pred_boxes=Boxes(found.boxes), scores=found.scores, pred_classes=found.labels)
-            if found.masks is not None:  # under another name, they are filtered with the boxes but not pasted
-                result.set("box_masks" if do_postprocess else "pred_masks", found.masks[:, None])
+            result = Instances(
+                size, pred_boxes=Boxes(found["boxes"]), scores=found["scores"], pred_classes=found["labels"]
+            )
+            if "masks" in found:  # under another name, they are filtered with the boxes but not pasted
+                result.set("box_masks" if do_postprocess else "pred_masks", found["masks"][:, None])
             if do_postprocess:
                 result = detector_postprocess(result, given.get("height", size[0]), given.get("width", size[1]))
                 if (masks := result.get_fields().pop("box_masks", None)) is not None:

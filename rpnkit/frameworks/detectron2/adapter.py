@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from rpnkit.frameworks import live
 from rpnkit.frameworks.live import PROPOSALS_ROUTE, refuse, require_stock
 from rpnkit.reference import Detector
-from rpnkit.spec import DetectionSpec, ModelSpec, PreprocessSpec, ProposalSpec, RoiAlignSpec
+from rpnkit.spec import DetectionSpec, ModelSpec, PreprocessSpec, ProposalSpec, RoiAlignSpec, standard_steps
 
 _DIALECT = "detectron2"
 
@@ -105,20 +105,20 @@ def wire(model: Any, layout: Layout) -> Detector:
         used |= {*heads.box_in_features, *(heads.mask_in_features if heads.mask_on else ())}
     shapes = model.backbone.output_shape()
     names = sorted((name for name in shapes if name in used), key=lambda name: shapes[name].stride)
-    first_stage = {"proposals": _proposals(rpn, layout), "preprocess": layout.preprocess}
-    networks = Features(model.backbone, names), RpnHead(rpn.rpn_head, [names.index(n) for n in rpn.in_features])
-    if heads is None:
-        return Detector(ModelSpec.from_dict({"kind": "proposer", **first_stage}), *networks)
-    second_stage = {
-        "box_pooling": _pooling("roi_heads.box_pooler", heads.box_pooler, heads.box_in_features, names),
-        "detections": _detections(heads.box_predictor),
+    networks: dict[str, nn.Module] = {
+        "backbone": Features(model.backbone, names),
+        "rpn_head": RpnHead(rpn.rpn_head, [names.index(name) for name in rpn.in_features]),
     }
-    mask_head = None
-    if heads.mask_on:
-        pooling = _pooling("roi_heads.mask_pooler", heads.mask_pooler, heads.mask_in_features, names)
-        second_stage["mask_pooling"], mask_head = pooling, MaskLayers(heads.mask_head)
-    spec = ModelSpec.from_dict({"kind": "detector", **first_stage, **second_stage})
-    return Detector(spec, *networks, nn.Sequential(heads.box_head, heads.box_predictor), mask_head)
+    specs: dict[str, Any] = {}
+    if heads is not None:
+        specs["box_pooling"] = _pooling("roi_heads.box_pooler", heads.box_pooler, heads.box_in_features, names)
+        specs["detections"] = _detections(heads.box_predictor)
+        networks["box_head"] = nn.Sequential(heads.box_head, heads.box_predictor)
+        if heads.mask_on:
+            specs["mask_pooling"] = _pooling("roi_heads.mask_pooler", heads.mask_pooler, heads.mask_in_features, names)
+            networks["mask_head"] = MaskLayers(heads.mask_head)
+    steps = standard_steps(_proposals(rpn, layout), **specs)
+    return Detector(ModelSpec(steps=steps, preprocess=layout.preprocess), networks)
 
 
 def _check_first_stage(rpn: RPN) -> None:

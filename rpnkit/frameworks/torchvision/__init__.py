@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from rpnkit.frameworks.checkpoints import Checkpoint
 from rpnkit.frameworks.live import view_of
+from rpnkit.frameworks.loading.checkpoints import Checkpoint
 from rpnkit.frameworks.source import Source, as_assumed
 from rpnkit.frameworks.torchvision.accelerated import accelerate
 from rpnkit.frameworks.torchvision.adapter import adapt, examine, wire

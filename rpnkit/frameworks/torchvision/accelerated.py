@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from rpnkit.frameworks.accelerated import find, paste_masks, scale_boxes
+from rpnkit.frameworks.acceleration.inference import find, paste_masks, scale_boxes
 from rpnkit.frameworks.live import view_of
 from rpnkit.frameworks.torchvision.adapter import Layout, examine, wire
 
@@ -29,11 +29,11 @@ class AcceleratedRCNN(GeneralizedRCNN):
         found_per_image = find(detector, batch.tensors, batch.image_sizes)
         for image, size, found in zip(images, batch.image_sizes, found_per_image, strict=True):
             height, width = image.shape[-2:]
-            boxes = scale_boxes(found.boxes, *np.divide((height, width), size, dtype=np.float32).tolist())
-            results.append({"boxes": boxes, "labels": found.labels, "scores": found.scores})
-            if found.masks is not None:
+            boxes = scale_boxes(found["boxes"], *np.divide((height, width), size, dtype=np.float32).tolist())
+            results.append({"boxes": boxes, "labels": found["labels"], "scores": found["scores"]})
+            if "masks" in found:
                 rule = detector.spec.detections.rules.mask_paste
-                results[-1]["masks"] = paste_masks(rule, found.masks, boxes, (height, width))[:, None]
+                results[-1]["masks"] = paste_masks(rule, found["masks"], boxes, (height, width))[:, None]
         return results
 
 

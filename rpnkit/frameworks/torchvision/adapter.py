@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from rpnkit.errors import InputError
 from rpnkit.frameworks import live
 from rpnkit.frameworks.live import PROPOSALS_ROUTE, refuse, require_stock
 from rpnkit.reference import Detector
-from rpnkit.spec import DetectionSpec, ModelSpec, PreprocessSpec, ProposalSpec, RoiAlignSpec
+from rpnkit.spec import DetectionSpec, ModelSpec, PreprocessSpec, ProposalSpec, RoiAlignSpec, standard_steps
 
 _DIALECT = "torchvision"
 _PROBE_SIDE = 256
@@ -79,21 +80,17 @@ def examine(model: GeneralizedRCNN, proposals_only: bool) -> Layout:
 
 def wire(model: GeneralizedRCNN, layout: Layout) -> Detector:
     """A Detector around the very modules of `model`, with its present settings."""
-    first_stage = {"proposals": _proposals(model.rpn, layout), "preprocess": _preprocess(model.transform)}
-    networks = Features(model.backbone), model.rpn.head
-    if layout.num_classes is None:
-        return Detector(ModelSpec.from_dict({"kind": "proposer", **first_stage}), *networks)
-    heads = model.roi_heads
-    second_stage = {
-        "box_pooling": _pooling("roi_heads.box_roi_pool", heads.box_roi_pool, layout.strides),
-        "detections": _detections(heads, layout.num_classes),
-    }
-    mask_head = None
-    if heads.has_mask():
-        second_stage["mask_pooling"] = _pooling("roi_heads.mask_roi_pool", heads.mask_roi_pool, layout.strides)
-        mask_head = nn.Sequential(heads.mask_head, heads.mask_predictor)
-    spec = ModelSpec.from_dict({"kind": "detector", **first_stage, **second_stage})
-    return Detector(spec, *networks, nn.Sequential(heads.box_head, heads.box_predictor), mask_head)
+    networks = {"backbone": Features(model.backbone), "rpn_head": model.rpn.head}
+    heads, second_stage = model.roi_heads, dict[str, Any]()
+    if layout.num_classes is not None:
+        second_stage["box_pooling"] = _pooling("roi_heads.box_roi_pool", heads.box_roi_pool, layout.strides)
+        second_stage["detections"] = _detections(heads, layout.num_classes)
+        networks["box_head"] = nn.Sequential(heads.box_head, heads.box_predictor)
+        if heads.has_mask():
+            second_stage["mask_pooling"] = _pooling("roi_heads.mask_roi_pool", heads.mask_roi_pool, layout.strides)
+            networks["mask_head"] = nn.Sequential(heads.mask_head, heads.mask_predictor)
+    steps = standard_steps(_proposals(model.rpn, layout), **second_stage)
+    return Detector(ModelSpec(steps=steps, preprocess=_preprocess(model.transform)), networks)
 
 
 def _check_first_stage(model: GeneralizedRCNN) -> None:

@@ -9,7 +9,7 @@ from torchvision.models import detection, get_model, list_models
 from torchvision.ops import FrozenBatchNorm2d
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.frameworks.checkpoints import Checkpoint
+from rpnkit.frameworks.loading.checkpoints import Checkpoint
 from rpnkit.frameworks.torchvision.settings import change_settings
 from rpnkit.spec import limits
 

@@ -6,9 +6,10 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from rpnkit import reference
 from rpnkit.reference import masks, suppression, tuned
+from rpnkit.reference.tuned.pooling import Pooling
 from rpnkit.reference.tuned.suppression import survivors
 from rpnkit.spec import DIALECTS, DetectionSpec, RoiAlignSpec
-from tests.cases import HARD_KINDS, SAMPLE, hard_case, read_case, shared, small_spec
+from support.cases import HARD_KINDS, SAMPLE, hard_case, read_case, shared, small_spec
 
 TOP_K_FIRST = [name for name, rules in DIALECTS.items() if rules.top_k == "first"]
 
@@ -86,7 +87,7 @@ def test_pooling_is_the_references(channels, aligned, sampling_ratio, counts, la
     features = [torch.randn(2, channels, 260 // s, 330 // s).contiguous(memory_format=layout) for s in spec.strides]
     boxes = random_boxes(300, 0, 320, 250).view(2, 150, 4) - 30  # over every border
     boxes[0, 5:7] = torch.tensor([[9.0, 9, 9, 9], [0, 40, 330, 41]])
-    pool = tuned.TunedStages().pool
+    pool = Pooling()
     for one in (spec, spec.replace(output_size=7)):  # the second call finds the maps transposed
         inputs = (one, features, boxes, torch.tensor(counts))
         torch.testing.assert_close(pool(*inputs), reference.multi_level_roi_align(*inputs), rtol=0, atol=1e-4)
@@ -101,7 +102,7 @@ def test_detections_are_the_references(classes):
     inputs += (torch.randn(2, 200, 4 * classes + 4), torch.tensor([[90, 80], [100, 100]]))
     expected = reference.select_detections(spec, *inputs)
     assert expected[3].min() > 0
-    assert_identical(tuned.TunedStages().select_detections(spec, *inputs), expected)
+    assert_identical(reference.select_detections(spec, *inputs, survivors), expected)
 
 
 @pytest.mark.parametrize("count", [0, 40])

@@ -1,0 +1,1 @@
+"""The user's photos and tensors, as a check reads them."""

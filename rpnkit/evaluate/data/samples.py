@@ -1,0 +1,161 @@
+"""The user's data: photos, or a model's input tensors as people save them."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rpnkit.errors import InputError
+from rpnkit.evaluate.data.tensor_files import Array, open_tensors
+from rpnkit.files import StrPath
+from rpnkit.runtime.inputs import check_shapes
+from rpnkit.runtime.photos import find_photos, read_photo
+from rpnkit.runtime.preprocessing import recipe_of
+from rpnkit.spec import ModelSpec, ProposalSpec, limits
+
+_TENSOR_SUFFIXES = (".safetensors", ".npz")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    name: str
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.path)
+
+    @property
+    def is_photo(self) -> bool:
+        return self.path.suffix.lower() not in _TENSOR_SUFFIXES
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One file: an RGB `photo`, or else a batch of the model's `inputs`."""
+
+    name: str
+    digest: str
+    photo: Array | None
+    inputs: dict[str, Array]
+
+
+def sha256(path: StrPath) -> str:
+    digest = hashlib.sha256()
+    with Path(path).open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def find_data(paths: Iterable[StrPath], spec: ModelSpec) -> list[DataFile]:
+    """The files among `paths`, and in the folders among them, that a model of that kind takes."""
+    given = [Path(path) for path in paths]
+    if absent := [path for path in given if not path.exists()]:
+        raise InputError(f"{absent[0]} does not exist. --data takes files, or folders of them.")
+    if spec.preprocess and not all(path.suffix.lower() in _TENSOR_SUFFIXES for path in given):
+        return [DataFile(Path(str(photo.path)), photo.name) for photo in find_photos(given)]
+    found: dict[Path, DataFile] = {}
+    for path in given:
+        root = path if path.is_dir() else path.parent
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            name = file.relative_to(root)
+            if file.suffix.lower() in _TENSOR_SUFFIXES and not any(part.startswith(".") for part in name.parts):
+                found.setdefault(file.resolve(), DataFile(file, name.as_posix()))
+            elif file == path and not file.name.startswith("."):
+                raise InputError(f"{file} is not a .safetensors or .npz file. {_takes(spec)}")
+    if not found:
+        raise InputError(f"There are no .safetensors or .npz files in {', '.join(map(str, given))}. {_takes(spec)}")
+    files = list(found.values())
+    return files if len({file.name for file in files}) == len(files) else [DataFile(f.path, str(f.path)) for f in files]
+
+
+def _takes(spec: ModelSpec) -> str:
+    if spec.kind == "postprocessor":
+        return "This model is a post-processor: it takes RPN head outputs, not photos."
+    return "This model has no pre-processing recipe: it takes the tensors `images` and `image_sizes`, not photos."
+
+
+def read_sample(file: DataFile, spec: ModelSpec) -> Sample:
+    """The photo, or the tensors checked and in the model's types."""
+    name = file.name.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
+    if file.is_photo:
+        recipe_of(spec)
+        photo = read_photo(file.path)
+        return Sample(name, file.digest, photo, {})
+    with open_tensors(file.path, zipped=file.path.suffix.lower() == ".npz") as tensors:
+        names = _wanted(tensors.names, spec)
+        inputs = _as_inputs(dict(zip(names, tensors.read(names), strict=True)), spec)
+    return Sample(name, file.digest, None, inputs)
+
+
+def input_type(spec: ModelSpec) -> type:
+    return np.float16 if (spec.kind, spec.precision) == ("postprocessor", "fp16") else np.float32
+
+
+def _wanted(present: set[str], spec: ModelSpec) -> list[str]:
+    names, levels = spec.input_names, spec.proposals.levels
+    if missing := [name for name in names if name not in present]:
+        others = sorted(name for name in present if name not in names)
+        has = f" It also has {', '.join(others[:12])}." if others else ""
+        raise InputError(f"the tensor {missing[0]!r} is missing. The model takes {', '.join(names)}.{has}")
+    if spec.kind == "postprocessor" and f"objectness_{levels}" in present:
+        raise InputError(f"it has objectness_{levels}, but the model has only {levels} level(s). Check the spec.")
+    return [name for name in (*names, "padded_size") if name in present]
+
+
+def _as_inputs(tensors: dict[str, Array], spec: ModelSpec) -> dict[str, Array]:
+    inputs: dict[str, Any] = {}
+    for name in spec.input_names[:-1]:
+        values = tensors[name]
+        if "float" not in values.dtype.name:
+            raise InputError(f"{name} is {values.dtype}, but must be float16, float32 or float64.")
+        with np.errstate(over="ignore"):
+            inputs[name] = np.ascontiguousarray(values[None] if values.ndim == 3 else values, input_type(spec))
+    inputs["image_sizes"] = _whole_numbers("image_sizes", np.atleast_2d(tensors["image_sizes"]))
+    check_shapes(spec, inputs)
+    if spec.kind == "postprocessor":
+        _check_heads(spec.proposals, inputs, tensors.get("padded_size"))
+    return inputs
+
+
+def _whole_numbers(name: str, values: Array) -> Array:
+    if (
+        values.dtype.kind not in "iuf"
+        or not ((values >= 1) & (values <= limits.MAX_SIDE) & (values == values.round())).all()
+    ):
+        raise InputError(
+            f"{name} holds {values.ravel()[:8].tolist()}, but must hold whole heights and widths, "
+            f"from 1 to {limits.MAX_SIDE:,}."
+        )
+    return np.ascontiguousarray(values, np.int32)
+
+
+def _check_heads(spec: ProposalSpec, inputs: Mapping[str, Array], padded_size: Array | None) -> None:
+    *heads, sizes = inputs.values()
+    objectness = heads[: spec.levels]
+    lowest, highest = np.min([t.min() for t in objectness]), np.max([t.max() for t in objectness])
+    if 0 <= lowest < highest <= 1:
+        raise InputError(
+            f"every objectness value is from {lowest:.3g} to {highest:.3g}, so these look like probabilities. "
+            "Save the logits: the head's outputs before the sigmoid, or foreground minus background before a softmax."
+        )
+    grids = np.array([t.shape[2:] for t in objectness])
+    assumed = grids[0] * spec.strides[0]
+    covered = assumed + 2 * spec.strides[0]  # convolutions with no padding lose a cell or so
+    if (sizes > covered).any() and (sizes[:, ::-1] <= covered).all():
+        raise InputError(
+            f"image_sizes reaches {sizes.max(0).tolist()}, but the first level covers only {assumed.tolist()}. "
+            "Give each image's height, then its width."
+        )
+    if padded_size is not None and spec.rules.strides_from_grid:
+        padded = _whole_numbers("padded_size", padded_size).ravel()[-2:]
+        if (padded // grids != assumed // grids).any():
+            raise InputError(
+                f"padded_size is {padded.tolist()}, but a post-processor takes it to be the first level's grid times "
+                f"its stride, {assumed.tolist()}, which gives other anchors in {spec.dialect}. "
+                f"Pad the images to a multiple of {spec.strides[0]}."
+            )

@@ -1,0 +1,1 @@
+"""Whether a model returns its reference's boxes."""

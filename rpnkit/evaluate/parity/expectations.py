@@ -1,0 +1,95 @@
+"""The right answers, computed with PyTorch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rpnkit.evaluate.data.samples import Sample
+from rpnkit.evaluate.parity.matching import Array, Rows
+from rpnkit.evaluate.parity.replay import Candidates
+from rpnkit.frameworks.source import Source
+from rpnkit.reference.boxes import clip_limits
+from rpnkit.reference.proposals import anchor_steps, grid_anchors, propose, select_candidates
+from rpnkit.spec import ProposalSpec, head_names
+
+Size = tuple[int, int]
+
+
+def expect(source: Source, sample: Sample) -> tuple[list[Rows], list[Candidates]]:
+    """What `source` finds in each image of `sample`, and for a post-processor what it chose among."""
+    if sample.photo is not None:
+        return [Rows.from_detections(source.detect(sample.photo))], []
+    if source.spec.kind == "postprocessor":
+        return expect_proposals(source.spec.proposals, sample.inputs)
+    outputs = run_source(source, sample.inputs)
+    return [Rows.from_outputs(outputs, image) for image in range(len(outputs["counts"]))], []
+
+
+@torch.inference_mode()
+def run_source(source: Source, inputs: Mapping[str, Array], device: str = "cpu") -> dict[str, Array]:
+    """The outputs for a model's own inputs. A network runs where its weights are, a post-processor on `device`."""
+    if source.spec.kind == "postprocessor":
+        outputs: Any = propose(source.spec.proposals, *_heads(source.spec.proposals, inputs, device))
+    else:
+        outputs = source.exportable(*(on_device_of(source.exportable, inputs[n]) for n in source.spec.input_names))
+    return {name: tensor.cpu().numpy() for name, tensor in zip(source.spec.output_names, outputs, strict=True)}
+
+
+def on_device_of(module: nn.Module, array: Array) -> Tensor:
+    return torch.as_tensor(array, device=next((p.device for p in module.parameters()), None))
+
+
+def expect_proposals(
+    spec: ProposalSpec, inputs: Mapping[str, Array], padded_size: Size | None = None
+) -> tuple[list[Rows], list[Candidates]]:
+    objectness, deltas, sizes = _heads(spec, inputs, "cpu")
+    results = propose(spec, objectness, deltas, sizes, padded_size)
+    outputs = {name: tensor.numpy() for name, tensor in zip(("boxes", "scores", "counts"), results, strict=True)}
+    grids = [(t.shape[2], t.shape[3]) for t in objectness]
+    anchors = [
+        grid_anchors(spec, level, grids[level][1], steps, sizes.device)
+        for level, steps in enumerate(anchor_steps(spec, grids, padded_size))
+    ]
+    tables = [
+        _merged([_level(spec, o[n], d[n], a, limits) for o, d, a in zip(objectness, deltas, anchors, strict=True)])
+        for n, limits in enumerate(clip_limits(sizes, spec.coding))
+    ]
+    return [Rows.from_outputs(outputs, image) for image in range(len(sizes))], tables
+
+
+def _heads(spec: ProposalSpec, inputs: Mapping[str, Array], device: str) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    heads = [torch.as_tensor(inputs[name], device=device) for name in head_names(spec.levels) if name in inputs]
+    levels = len(heads) // 2
+    return heads[:levels], heads[levels:], torch.as_tensor(inputs["image_sizes"], device=device)
+
+
+def _level(spec: ProposalSpec, objectness: Tensor, deltas: Tensor, anchors_at: Any, limits: Tensor) -> Candidates:
+    """One level's candidates, with the top-k widened to take in all that tie with the K-th."""
+
+    def select(top_k: int) -> list[Array]:
+        widened = spec.model_copy(update={"pre_nms_top_n": top_k})
+        return [t.numpy() for t in select_candidates(widened, objectness, deltas, anchors_at, limits)]
+
+    boxes, logits = select(spec.pre_nms_top_n)
+    regular, cut, places, spares = len(logits), np.nan, 0, 0
+    if spec.top_k is not None:
+        ranked = objectness.float().numpy().ravel() if spec.rules.top_k == "first" else select(objectness.numel())[1]
+        ranked = ranked[ranked > -np.inf]
+        if len(ranked) > spec.top_k:
+            cut = np.partition(ranked, -spec.top_k)[-spec.top_k]
+            places, spares = spec.top_k - int((ranked > cut).sum()), int((ranked >= cut).sum()) - spec.top_k
+            boxes, logits = select(spec.top_k + spares)
+    rows = np.arange(len(logits))
+    return Candidates(
+        boxes, logits, rows * 0, rows >= regular, np.array([cut], np.float32), np.array([places]), np.array([spares])
+    )
+
+
+def _merged(levels: list[Candidates]) -> Candidates:
+    joined = {name: np.concatenate([vars(level)[name] for level in levels]) for name in vars(levels[0])}
+    joined["levels"] = np.repeat(np.arange(len(levels), dtype=np.int32), [len(level.logits) for level in levels])
+    order = np.argsort(-joined["logits"], kind="stable")
+    return Candidates(**joined | {name: joined[name][order] for name in ("boxes", "logits", "levels", "reserve")})

@@ -1,0 +1,1 @@
+"""What `accelerate` runs, whatever the framework."""

@@ -1,0 +1,1 @@
+"""maskrcnn-benchmark's and tf-faster-rcnn's own classes and layers, on the reference's stages."""

@@ -1,0 +1,113 @@
+"""The ONNX file in ONNX Runtime, on the CPU or a CUDA GPU."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from rpnkit.errors import InputError, RequirementError, require
+from rpnkit.files import StrPath
+from rpnkit.runtime.backends.dlpack import DeviceArray
+from rpnkit.runtime.backends.runner import Feeds, Outputs, Timings, timed
+from rpnkit.runtime.cores import cores
+from rpnkit.runtime.formats import onnx_file
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_TYPES: dict[str, np.dtype[Any]] = {
+    "tensor(float)": np.dtype(np.float32),
+    "tensor(float16)": np.dtype(np.float16),
+    "tensor(int32)": np.dtype(np.int32),
+}
+
+
+class OnnxRunner:
+    backend = "onnxruntime"
+    stream = 1  # CUDA's legacy default stream; `run` waits for the whole device
+    lowering: str | None = None
+    max_batch: int | None = None
+
+    def __init__(self, path: StrPath, gpu: int | None, threads: int | None) -> None:
+        onnx_file.screen(path)
+        self.gpu, self._path = gpu, path
+        self._session = _open_session(path, gpu, threads)
+        self.spec = onnx_file.spec_from_metadata(self._session.get_modelmeta().custom_metadata_map, path)
+        self.input_types = {i.name: _TYPES[i.type] for i in self._session.get_inputs() if i.type in _TYPES}
+        self._output_names = [output.name for output in self._session.get_outputs()]
+        if set(self.input_types) != set(self.spec.input_names) or set(self.spec.output_names) - {*self._output_names}:
+            raise InputError(f"The inputs and outputs of {path} are not those that its metadata says. Export it again.")
+
+    def run(self, feeds: Feeds, timings: Timings | None) -> Outputs:
+        try:
+            if self.gpu is None:
+                with timed(timings, "model"):
+                    arrays = self._session.run(self._output_names, feeds)
+            else:
+                arrays = self._run_on_gpu(feeds, timings)
+        except Exception as error:  # ONNX Runtime's exceptions have no common base
+            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+            raise InputError(f"ONNX Runtime could not run {self._path} on {shapes}: {error}") from error
+        return dict(zip(self._output_names, arrays, strict=True))
+
+    def _run_on_gpu(self, feeds: Feeds, timings: Timings | None) -> Any:
+        binding = self._session.io_binding()  # one for each call, so that threads share nothing
+        with timed(timings, "copies"):
+            for name, array in feeds.items():
+                if isinstance(array, DeviceArray):
+                    binding.bind_input(name, "cuda", self.gpu, array.dtype.type, array.shape, array.pointer)
+                else:
+                    binding.bind_cpu_input(name, array)
+            binding.synchronize_inputs()
+        for name in self._output_names:
+            binding.bind_output(name, "cuda", self.gpu)
+        with timed(timings, "model"):
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+        with timed(timings, "copies"):
+            return binding.copy_outputs_to_cpu()
+
+    def close(self) -> None:
+        self._session = None
+
+
+def check_available(gpu: int | None) -> Any:
+    """The `onnxruntime` module, or an error with the install line if it has no support for that device."""
+    require("onnxruntime", "cpu" if gpu is None else "gpu", "Running an ONNX file")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it would report each model that it loads to its maker
+    import onnxruntime
+
+    if gpu is not None and _CUDA not in onnxruntime.get_available_providers():
+        raise RequirementError(
+            f"cuda:{gpu} was asked for, but this ONNX Runtime has no CUDA support. "
+            "In rpnkit's folder, run: pip uninstall onnxruntime && pip install '.[gpu]'"
+        )
+    return onnxruntime
+
+
+def _open_session(path: StrPath, gpu: int | None, threads: int | None) -> Any:
+    onnxruntime = check_available(gpu)
+    options = onnxruntime.SessionOptions()
+    # Its own default, 0, is the machine's physical cores, even where this process is allowed fewer.
+    options.intra_op_num_threads = threads or (0 if cores() == os.cpu_count() else cores())
+    options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has seen, without bound
+    options.log_severity_level = 4  # a failure comes as an exception too
+    providers: list[Any] = [_CPU]
+    if gpu is not None:
+        onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+        options.log_severity_level = 2  # why CUDA did not start is only logged
+        # The default search times every convolution again at each new photo size.
+        providers.insert(0, (_CUDA, {"device_id": gpu, "cudnn_conv_algo_search": "HEURISTIC"}))
+    no_gpu = (
+        f"ONNX Runtime could not start on cuda:{gpu}. Check the GPU and its driver with nvidia-smi, "
+        "and that CUDA and cuDNN are installed, or use --device cpu."
+    )
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=0)
+    except Exception as error:
+        onnx_file.read_proto(path)  # names a truncated file
+        if gpu is not None:
+            raise RequirementError(f"{no_gpu} It said: {error}") from error
+        raise InputError(f"ONNX Runtime cannot load {path}: {error}") from error
+    if gpu is not None and _CUDA not in session.get_providers():
+        raise RequirementError(no_gpu)
+    session.disable_fallback()  # older releases ignore the keyword, and would move to the CPU after a failed run
+    return session

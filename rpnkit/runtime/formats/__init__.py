@@ -1,0 +1,1 @@
+"""The stored forms of a model: the ONNX file, and an engine's sidecar."""

@@ -1,0 +1,1 @@
+"""From photo files to COCO results and drawings."""

@@ -1,0 +1,1 @@
+"""From the small mask inside each box to the photo's pixels."""

@@ -1,0 +1,1 @@
+"""`deploy`: export, verify, build, time and report."""

@@ -1,0 +1,1 @@
+"""Launching, emulating and inspecting the compiled kernels."""

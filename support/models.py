@@ -1,0 +1,51 @@
+"""Exported models, each made once for a whole test run because tracing is slow."""
+
+import hashlib
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import onnxruntime
+from filelock import FileLock
+
+from rpnkit.export import to_onnx
+from support.cases import ROOT, small_detector
+
+
+@cache
+def _folder():
+    """Named after the code that decides the files' content, so that no run meets a stale one."""
+    sources = sorted(
+        p for part in ("export", "reference", "spec", "frameworks") for p in (ROOT / "rpnkit" / part).rglob("*.py")
+    )
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    folder = Path(os.environ.get("RPNKIT_TEST_MODELS") or Path(tempfile.gettempdir()) / f"rpnkit-models-{digest}")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _once(key, make_source, options):
+    path = _folder() / f"{hashlib.sha256(repr((key, sorted(options.items()))).encode()).hexdigest()[:16]}.onnx"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            to_onnx(make_source(), path, **options)
+    return path
+
+
+def exported(spec, **options):
+    """The post-processor of `spec`. Do not change the file."""
+    return _once(spec.to_dict(), lambda: spec, options)
+
+
+def exported_detector(masks=True, **options):
+    """The small trained detector. Do not change the file."""
+    module = small_detector()
+    return _once(masks, module.mask_rcnn if masks else module.faster_rcnn, options)
+
+
+def session(model):
+    """A stock ONNX Runtime session on one thread, from a path or bytes."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

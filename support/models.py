@@ -10,6 +10,7 @@ import onnxruntime
 from filelock import FileLock
 
 from rpnkit.export import to_onnx
+from support import seeded
 from support.cases import ROOT, small_detector
 
 
@@ -42,6 +43,11 @@ def exported_detector(masks=True, **options):
     """The small trained detector. Do not change the file."""
     module = small_detector()
     return _once(masks, module.mask_rcnn if masks else module.faster_rcnn, options)
+
+
+def exported_seeded(masks=True, **options):
+    """The seeded detector, which needs no test data. Do not change the file."""
+    return _once(("seeded", masks), seeded.mask_rcnn if masks else seeded.faster_rcnn, options)
 
 
 def session(model):

@@ -29,6 +29,13 @@ Precision = Annotated[
 ]
 ProposalsOnly = Annotated[bool, Option("--proposals-only", help="Stop at the proposals: no second stage.")]
 Inline = Annotated[bool, Option("--inline", help="Flatten the file, for runtimes that take no ONNX functions.")]
+Target = Annotated[
+    Literal["cpu", "cuda"] | None,
+    Option("--target", help="The device that the file is tuned for in a stock runtime. It runs on both."),
+]
+EndToEnd = Annotated[
+    bool, Option("--end-to-end", help="Take raw uint8 RGB photos: resize and normalise them inside the model.")
+]
 
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="SHAPES", help="Input shapes, as trtexec or Polygraphy spell them.")
@@ -47,6 +54,13 @@ MaxDrop = Annotated[
 Data = Annotated[
     list[Path] | None,
     Option("--data", metavar="PATH...", help="Photos, or .safetensors / .npz head outputs: files or folders."),
+]
+BitDepth = Annotated[
+    int | None,
+    Option("--bit-depth", metavar="N", min=1, max=16, help="How many bits of a 16-bit photo are used."),
+]
+MinScore = Annotated[
+    float | None, Option("--min-score", metavar="S", help="Leave out the detections that score below this.")
 ]
 Device = Annotated[str | None, Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, max=1024, help="CPU threads for the model.")]

@@ -82,7 +82,7 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield from _walk(path, visited)
 
 
-def read_photo(source: StrPath | BinaryIO, name: str | None = None) -> Pixels:
+def read_photo(source: StrPath | BinaryIO, bit_depth: int | None = None, *, name: str | None = None) -> Pixels:
     """[H, W, 3] RGB uint8, upright by its EXIF tag, and laid on white where it is transparent.
 
     An `InputError` names the path, or else `name`.
@@ -95,7 +95,7 @@ def read_photo(source: StrPath | BinaryIO, name: str | None = None) -> Pixels:
         # Only these decoders see the file: some of Pillow's others start programs.
         with Image.open(source, formats=[known for known in _FORMATS if known in Image.OPEN]) as image:
             check_image_size("it", image.height, image.width)
-            return _as_rgb(_upright(image))
+            return _as_rgb(_upright(image), bit_depth)
     except Image.UnidentifiedImageError as error:
         raise InputError(f"Cannot read {shown}: it is damaged, or not one of {', '.join(_FORMATS)}.") from error
     except Exception as error:  # on a damaged file the decoders raise OSError, SyntaxError, ValueError and more
@@ -112,9 +112,9 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _as_rgb(image: Image.Image) -> Pixels:
+def _as_rgb(image: Image.Image, bit_depth: int | None) -> Pixels:
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        values, white = np.asarray(image), 1 if image.mode == "F" else 2 ** (bit_depth or 16) - 1
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"its values are not all from 0 to {white}. Save it with 8 or 16 bits a channel.")
         image = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))

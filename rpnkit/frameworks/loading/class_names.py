@@ -3,10 +3,11 @@
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
 from rpnkit.frameworks.loading.class_files import NAME_TITLES, Entry, read_entries
-from rpnkit.spec import DetectionSpec
+from rpnkit.spec import DetectionSpec, ModelSpec
 
 _BACKGROUND = ("background", "bg")
 _UNUSED = "N/A"  # as in torchvision's own list for COCO
+_FIRST_SHOWN, _LAST_SHOWN = 4, 2
 
 
 def read_classes(path: StrPath, spec: DetectionSpec) -> tuple[tuple[str, ...], tuple[int, ...] | None]:
@@ -29,6 +30,20 @@ def read_classes(path: StrPath, spec: DetectionSpec) -> tuple[tuple[str, ...], t
         )
     ids = tuple(entry.id for entry in entries if entry.id is not None)
     return tuple(entry.name for entry in entries), ids or None
+
+
+def describe_classes(spec: ModelSpec) -> str:
+    """A few lines that show how a class list was read, or "" for a model with no names."""
+    if spec.detections is None or not spec.class_names:
+        return ""
+    labels = range(spec.detections.first_label, spec.detections.first_label + len(spec.class_names))
+    lines = [
+        f"  label {label}: {name!r}, category_id {category}"
+        for label, name, category in zip(labels, spec.class_names, spec.category_ids or labels, strict=True)
+    ]
+    if len(lines) > _FIRST_SHOWN + _LAST_SHOWN + 1:
+        lines[_FIRST_SHOWN:-_LAST_SHOWN] = ["  ..."]
+    return "\n".join([f"Read {len(labels):,} class name(s):", *lines])
 
 
 def _background(entries: list[Entry], spec: DetectionSpec) -> int | None:

@@ -66,7 +66,7 @@ def detect_photos(
 
 def _process(model: Model, photos: list[Photo], batch_size: int, draw: StrPath | None) -> list[PhotoResult]:
     try:
-        pixels = [read_photo(photo.path, photo.name) for photo in photos]
+        pixels = [read_photo(photo.path, name=photo.name) for photo in photos]
         found = model.detect(pixels, batch_size)
         results = [
             PhotoResult(p, coco_rows(model.spec, d, p.name), photo_size=d.photo_size)

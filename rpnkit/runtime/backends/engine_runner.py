@@ -17,7 +17,7 @@ from rpnkit.errors import InputError, RequirementError
 from rpnkit.files import StrPath
 from rpnkit.runtime.backends import cuda, engine_file
 from rpnkit.runtime.backends.dlpack import DeviceArray
-from rpnkit.runtime.backends.runner import Feeds, Outputs, Timings, timed
+from rpnkit.runtime.backends.runner import Feeds, Outputs, Timings, Traits, network_arithmetic, timed
 from rpnkit.runtime.formats.sidecar import read_engine
 
 MAX_CONTEXTS = 32  # photos of common proportions pad to fewer shapes than this
@@ -53,6 +53,12 @@ class EngineRunner:
         self.gpu: int | None = gpu
         self.lowering: str | None = sidecar.lowering
         self.max_batch: int | None = sidecar.max_batch
+        self.traits = Traits(
+            arithmetic=network_arithmetic(self.spec, on_gpu=True),
+            keeps_tie_order=self.lowering == "fused",  # TensorRT's own TopK and NMS promise no order
+            can_instrument=False,
+            can_profile=False,
+        )
         self._lock = threading.Lock()
         self._contexts: OrderedDict[tuple[tuple[int, ...], ...], _Context] = OrderedDict()
         self._runtime = self._engine = self._config = self._kernel_cache = None

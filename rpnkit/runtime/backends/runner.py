@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,30 @@ from rpnkit.spec import ModelSpec
 Feeds = Mapping[str, NDArray[Any] | DeviceArray]
 Outputs = dict[str, NDArray[Any]]
 Timings = dict[str, float]
+Arithmetic = Literal["fp32", "tf32", "fp16"]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the tools that check or time a loaded model need to know about how it runs."""
+
+    arithmetic: Arithmetic  # of the networks; box arithmetic and NMS are always float32
+    keeps_tie_order: bool  # among equal scores the lower index wins, as in the reference
+    can_instrument: bool  # a copy of the file can also return the tensors between the steps
+    can_profile: bool  # ONNX Runtime's profiler on the CPU shows where this model's time goes
+
+
+def network_arithmetic(spec: ModelSpec, *, on_gpu: bool) -> Arithmetic:
+    """On a GPU, ONNX Runtime and TensorRT both run float32 convolutions as TF32, as PyTorch does."""
+    if spec.precision == "fp32" and on_gpu and spec.steps_of("network"):
+        return "tf32"
+    return spec.precision
 
 
 class Runner(Protocol):
     backend: str
     spec: ModelSpec
+    traits: Traits
     input_types: dict[str, np.dtype[Any]]
     gpu: int | None  # None on the CPU
     stream: int  # the CUDA stream on which device inputs must be ready, as DLPack numbers streams

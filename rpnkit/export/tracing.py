@@ -4,16 +4,21 @@ While a module is traced, `stage` and `repeat` leave an opaque node and note wha
 traced alone and attached. Unlike `torch.while_loop`, this lets a loop's body have data-dependent shapes.
 """
 
+import gc
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from rpnkit.export.body_cache import cached
 from rpnkit.spec import DOMAIN
 
 OPSET = 18
@@ -69,18 +74,26 @@ def repeat(
 
 def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None) -> ir.Model:
     """Export `module(*tensors)`, with the functions and loops that it calls attached."""
+    return trace_program(module, examples, input_names).model
+
+
+def trace_program(
+    module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None
+) -> torch.onnx.ONNXProgram:
+    """As `trace`. The result's `exported_program` also tells which sizes the trace holds for."""
     calls: list[_Call] = []
     token = _calls.set(calls)
     try:
-        program = torch.onnx.export(
-            _TakingList(module).eval(),
-            ([tensor for tensor, _ in examples],),
-            dynamo=True,
-            dynamic_shapes=([dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in examples],),
-            input_names=input_names,
-            opset_version=OPSET,
-            verbose=False,
-        )
+        with _rare_collections():
+            program = torch.onnx.export(
+                _TakingList(module).eval(),
+                ([tensor for tensor, _ in examples],),
+                dynamo=True,
+                dynamic_shapes=([dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in examples],),
+                input_names=input_names,
+                opset_version=OPSET,
+                verbose=False,
+            )
     finally:
         _calls.reset(token)
     assert program is not None
@@ -88,7 +101,18 @@ def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] 
     for node in [node for node in model.graph if node.domain == DOMAIN]:
         call = calls[node.attributes.pop("call").as_int()]
         (_attach_functions if call.carried is None else _attach_loop)(model, node, call)
-    return model
+    return program
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """The exporter makes millions of objects, and looking through them for cycles took a sixth of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 100)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class _TakingList(nn.Module):
@@ -133,27 +157,46 @@ def _trace_body(body: Body, call: _Call) -> ir.Graph:
         constant = ir.node("Constant", [], {"value": value.const_value})
         graph.insert_before(graph[0], constant)
         value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)
-    # Names of values and of dimensions are global once ONNX Runtime has inlined a body.
-    scope = f"s{next(_scopes)}"
-    for number, value in enumerate([*graph.inputs, *(value for node in graph for value in node.outputs)]):
+    _rename(graph, f"s{next(_scopes)}")
+    return graph
+
+
+def _rename(graph: ir.Graph, scope: str) -> None:
+    """Names of values and of dimensions are global once ONNX Runtime has inlined a body."""
+    graphs = [graph, *graph.subgraphs()]
+    nodes = [node for part in graphs for node in part]
+    values = [*(value for part in graphs for value in part.inputs), *(value for n in nodes for value in n.outputs)]
+    for number, value in enumerate(values):
         value.name = f"{scope}_{number}"
+        value.metadata_props.clear()
         if value.shape is not None:
             value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
-    for number, node in enumerate(graph):
+    for number, node in enumerate(nodes):
         node.name = f"{scope}_{node.op_type}_{number}"
         node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
-    return graph
+    for number, part in enumerate(graphs):
+        part.name = f"{scope}_graph_{number}"
+        part.metadata_props.clear()
 
 
 def _attach_functions(model: ir.Model, node: ir.Node, call: _Call) -> None:
     for value, name in zip(node.outputs, call.output_names, strict=False):
         value.name = name
+    signature = [
+        (dtype, [None if axis in dynamic else size for axis, size in enumerate(shape)])
+        for dtype, shape, dynamic in call.inputs
+    ]
     for suffix, body in call.bodies.items():
-        graph = _trace_body(body, call)
-        graph.opset_imports.clear()
+        stored = cached(body, signature, partial(_serialized_body, body, call))
+        graph = ir.serde.deserialize_graph(onnx.GraphProto.FromString(stored))
+        _rename(graph, f"f{len(model.functions)}")
         graph.opset_imports[""] = OPSET
         function = ir.Function(DOMAIN, node.op_type + suffix, graph=graph, attributes=[])
         model.functions[function.identifier()] = function
+
+
+def _serialized_body(body: Body, call: _Call) -> bytes:
+    return ir.serde.serialize_graph(_trace_body(body, call)).SerializeToString()
 
 
 def _attach_loop(model: ir.Model, node: ir.Node, call: _Call) -> None:

@@ -83,7 +83,7 @@ def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
     for step in spec.steps:
         if not (chains := _PLUGINS[step](step)):
             continue
-        last = _stage_writing(graph, step)
+        last = _stage_writing(graph, spec, step)
         first = _producer(last.inputs[0]) if fused and step.operation == "propose" else last
         chain = next(chain for chain in chains if len(chain.inputs) == len(first.inputs))
         inputs = {name: value for name, value in zip(chain.inputs, first.inputs, strict=True) if value}
@@ -93,10 +93,10 @@ def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
         ir.convenience.replace_nodes_and_values(graph, last, [last], [], last.outputs, outputs)
 
 
-def _stage_writing(graph: ir.Graph, step: Step) -> ir.Node:
+def _stage_writing(graph: ir.Graph, spec: ModelSpec, step: Step) -> ir.Node:
     """The last of a step's function calls. A user's own network may go on to change the proposals' outputs."""
     for node in graph:
-        writes_output = any(value.name in step.outputs for value in node.outputs)
+        writes_output = any(value.name in map(spec.graph_name, step.outputs) for value in node.outputs)
         is_merge = step.operation == "propose" and node.op_type.startswith("MergeLevels")
         if node.domain == DOMAIN and (writes_output or is_merge):
             return node

@@ -133,6 +133,10 @@ class ModelSpec(Record):
         written = {name for step in self.steps for name in step.outputs}
         return [*(name for name in _ROW_OUTPUTS if name in written), *self.extra_outputs]
 
+    def graph_name(self, tensor: str) -> str:
+        """What the ONNX graph calls a step's tensor. An end-to-end file's outputs come after the steps' own."""
+        return f"inner_{tensor}" if self.end_to_end and tensor in self.output_names else tensor
+
     @property
     def extra_outputs(self) -> list[str]:
         """The outputs that hold a map inside each box, such as `masks`."""

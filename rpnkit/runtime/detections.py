@@ -1,15 +1,28 @@
 """What a model found in one photo."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
-from rpnkit.runtime.masks import rle
-from rpnkit.runtime.masks.pasting import Edges, PasteRule, paste
+from rpnkit.runtime.masks.decoder import PastedMasks
+from rpnkit.runtime.masks.pasting import PasteRule
+from rpnkit.spec import ModelSpec
+
+
+class Decoded(Protocol):
+    """An extra output, taken from the map inside each box to the photo's pixels."""
+
+    def coco_fields(self, index: int) -> dict[str, Any]:
+        """What it adds to that detection's row in COCO results."""
+
+
+_DECODERS: dict[str, Callable[["Detections"], Decoded]] = {
+    "masks": lambda found: PastedMasks(found.extras["masks"], found.boxes, found.photo_size, found.mask_paste),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,52 +33,98 @@ class Detections:
     scores: NDArray[np.float32]  # [n]
     labels: NDArray[np.int32]  # [n]: the framework's own; zeros for proposals
     photo_size: tuple[int, int]  # height, width
-    box_masks: NDArray[np.float32] | None = None  # [n, M, M]: probabilities inside each box
+    extras: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # by name: a map inside each box
     mask_paste: PasteRule = "resize"
+    names: list[str] | None = None  # [n]: each one's class name, if the model has them
+    _decoded: dict[str, Decoded] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def from_rows(cls, spec: ModelSpec, photo_size: tuple[int, int], rows: Mapping[str, NDArray[Any]]) -> "Detections":
+        """From one photo's real rows of each output, by name, with the boxes already in the photo's pixels."""
+        labels = rows["labels"] if spec.detections else np.zeros(len(rows["boxes"]), np.int32)
+        rules = spec.proposals.rules.second_stage
+        return cls(
+            boxes=rows["boxes"],
+            scores=rows["scores"],
+            labels=labels,
+            photo_size=photo_size,
+            extras={name: rows[name] for name in spec.extra_outputs},
+            mask_paste=rules.mask_paste if rules else "resize",
+            names=_class_names(spec, labels),
+        )
 
     def __len__(self) -> int:
         return len(self.boxes)
 
+    def select(self, rows: NDArray[Any] | slice) -> "Detections":
+        """The detections that a boolean array, an array of indices or a slice picks."""
+        indices = np.arange(len(self))[rows]
+        return replace(
+            self,
+            boxes=self.boxes[indices],
+            scores=self.scores[indices],
+            labels=self.labels[indices],
+            extras={name: maps[indices] for name, maps in self.extras.items()},
+            names=None if self.names is None else [self.names[index] for index in indices],
+        )
+
+    def decoded(self, name: str) -> Decoded:
+        """That extra output in the photo's pixels."""
+        if name not in _DECODERS:
+            raise InputError(f"This rpnkit has no decoder for the output {name!r}. Upgrade rpnkit.")
+        if name not in self.extras:
+            raise InputError(f"These detections have no {name}, since the model has no {name.removesuffix('s')} head.")
+        if name not in self._decoded:
+            self._decoded[name] = _DECODERS[name](self)
+        return self._decoded[name]
+
+    def coco_fields(self, index: int) -> dict[str, Any]:
+        """What the extra outputs add to that detection's row in COCO results, such as `segmentation`."""
+        return {key: value for name in self.extras for key, value in self.decoded(name).coco_fields(index).items()}
+
+    @property
+    def box_masks(self) -> NDArray[np.float32] | None:
+        """[n, M, M]: probabilities inside each box."""
+        return self.extras.get("masks")
+
     def cropped_mask(self, index: int) -> tuple[NDArray[np.bool_], tuple[int, int]]:
         """The smallest rectangle that holds that mask, and the (top, left) of its place in the photo."""
-        edges, height = self._edges[index], self.photo_size[0]
-        if not len(edges):
-            return np.zeros((0, 0), bool), (0, 0)
-        (start_x, start_y), (end_x, end_y) = np.divmod(edges[::2], height), np.divmod(edges[1::2] - 1, height)
-        wraps = (start_x != end_x).any()  # a run that goes on into the next column touches both borders
-        top, bottom = (0, height) if wraps else (int(start_y.min()), int(end_y.max()) + 1)
-        left, width, rows = int(start_x[0]), int(end_x[-1] - start_x[0]) + 1, bottom - top
-        runs = np.stack([(start_x - left) * rows + start_y, (end_x - left) * rows + end_y + 1], axis=1) - top
-        return _paint(runs.ravel(), rows, width), (top, left)
+        return self._masks().cropped(index)
 
     def full_masks(self) -> NDArray[np.bool_]:
         """[n, height, width]. Each is stored column by column, which is the order that pycocotools encodes."""
-        height, width = self.photo_size
-        masks = np.zeros((len(self._edges), width, height), bool).transpose(0, 2, 1)
-        for index, mask in enumerate(masks):
-            crop, (top, left) = self.cropped_mask(index)
-            mask[top : top + crop.shape[0], left : left + crop.shape[1]] = crop
-        return masks
+        return self._masks().full()
 
     def rle(self, index: int) -> dict[str, Any]:
         """That mask in COCO's compressed run-length form."""
-        return {"size": list(self.photo_size), "counts": self._rle_texts[index]}
+        return self._masks().rle(index)
 
     def rles(self) -> list[dict[str, Any]]:
         """Every mask in that form."""
-        return [self.rle(index) for index in range(len(self._rle_texts))]
+        masks = self._masks()
+        return [masks.rle(index) for index in range(len(self))]
 
-    @cached_property
-    def _edges(self) -> list[Edges]:
-        if self.box_masks is None:
-            raise InputError("These detections have no masks, since the model has no mask head.")
-        return paste(self.box_masks, self.boxes, self.photo_size, self.mask_paste)
-
-    @cached_property
-    def _rle_texts(self) -> list[str]:
-        return rle.encode(self._edges, self.photo_size[0] * self.photo_size[1])
+    def _masks(self) -> PastedMasks:
+        return cast(PastedMasks, self.decoded("masks"))
 
 
-def _paint(edges: Edges, height: int, width: int) -> NDArray[np.bool_]:
-    lengths = np.diff(np.concatenate([[0], edges, [height * width]]))
-    return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(width, height).T
+def _class_names(spec: ModelSpec, labels: NDArray[np.int32]) -> list[str] | None:
+    if spec.detections is None or spec.class_names is None:
+        return None
+    by_label = dict(enumerate(spec.class_names, spec.detections.first_label))
+    if unknown := set(labels.tolist()) - by_label.keys():
+        raise InputError(
+            f"The model returned the label {min(unknown)}, but its metadata names only the labels {min(by_label)} to "
+            f"{max(by_label)}. Export it again."
+        )
+    return [by_label[label] for label in labels.tolist()]
+
+
+def _taking_box_masks(init: Any) -> Any:  # until frameworks/source.py calls `from_rows`
+    def wrapped(self: Any, *arguments: Any, box_masks: Any = None, **fields: Any) -> None:
+        init(self, *arguments, **fields, **({} if box_masks is None else {"extras": {"masks": box_masks}}))
+
+    return wrapped
+
+
+Detections.__init__ = _taking_box_masks(Detections.__init__)  # type: ignore[method-assign]

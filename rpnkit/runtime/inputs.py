@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rpnkit.errors import InputError, unknown_name
 from rpnkit.runtime.backends import dlpack
 from rpnkit.runtime.backends.runner import Feeds, Runner
-from rpnkit.runtime.preprocessing import check_image_size
+from rpnkit.runtime.preprocessing import check_image_size, network_size
 from rpnkit.spec import ModelSpec, check_head_shapes, limits
 
 
@@ -40,7 +40,7 @@ def _check_names(runner: Runner, arrays: Mapping[str, Any]) -> None:
         hint = unknown_name("input", others[0], missing) if others else f"The model takes {', '.join(names)}."
         raise InputError(f"The input {missing[0]!r} is missing. {hint}")
     levels = runner.spec.proposals.levels
-    if runner.spec.kind == "postprocessor" and (extra := f"objectness_{levels}") in others:
+    if "objectness_0" in names and (extra := f"objectness_{levels}") in others:
         raise InputError(f"The inputs have {extra}, but the model has only {levels} level(s). Check the spec.")
 
 
@@ -56,6 +56,9 @@ def _on_host(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
                 f"image_sizes holds {sides[:8]}, but must hold whole numbers from 1 to {limits.MAX_SIDE:,}: "
                 "each image's height, then its width."
             )
+    elif name == "photos":
+        if array.dtype != np.uint8:
+            raise InputError(f"photos is {array.dtype}, but must be uint8: RGB pixels from 0 to 255, as decoded.")
     elif array.dtype.kind != "f":
         hint = " For photos, call `detect` or `preprocess`." if name == "images" else ""
         raise InputError(f"{name} is {array.dtype}, but must be float16, float32 or float64.{hint}")
@@ -64,12 +67,29 @@ def _on_host(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def check_shapes(spec: ModelSpec, feeds: Feeds) -> None:
     """Raise unless `feeds`, in the order of `spec.input_names`, have shapes that the model takes."""
-    *shapes, sizes_shape = (array.shape for array in feeds.values())
-    if spec.kind == "postprocessor":
+    if "photos" in spec.input_names:
+        _check_photos(spec, feeds["photos"].shape)
+    elif "images" in spec.input_names:
+        _check_images(spec, feeds)
+    else:
+        *shapes, sizes_shape = (array.shape for array in feeds.values())
         levels = spec.proposals.levels
         check_head_shapes(spec.proposals, shapes[:levels], shapes[levels:], sizes_shape)
-        return
-    shape, sizes = shapes[0], feeds["image_sizes"]
+
+
+def _check_photos(spec: ModelSpec, shape: tuple[int, ...]) -> None:
+    if len(shape) != 4 or shape[3] != 3 or not 1 <= shape[0] <= limits.MAX_BATCH:
+        channels_first = len(shape) == 4 and shape[1] == 3 and shape[3] != 3
+        raise InputError(
+            f"photos has shape {list(shape)}, but must be [N, H, W, 3], with N from 1 to {limits.MAX_BATCH}."
+            + (" It looks channels-first: transpose it with (0, 2, 3, 1)." if channels_first else "")
+        )
+    check_image_size("Each of the photos", *shape[1:3])
+    network_size(spec, shape[1:3])
+
+
+def _check_images(spec: ModelSpec, feeds: Feeds) -> None:
+    shape, sizes = feeds["images"].shape, feeds["image_sizes"]
     if len(shape) != 4 or shape[1] != 3 or not 1 <= shape[0] <= limits.MAX_BATCH:
         channels_last = len(shape) == 4 and shape[1] != 3 and shape[3] == 3
         raise InputError(
@@ -77,8 +97,10 @@ def check_shapes(spec: ModelSpec, feeds: Feeds) -> None:
             + (" It looks channels-last: transpose it with (0, 3, 1, 2)." if channels_last else "")
         )
     check_image_size("Each of the images", *shape[2:])
-    if sizes_shape != (shape[0], 2):
-        raise InputError(f"image_sizes has shape {list(sizes_shape)}, but must be [{shape[0]}, 2]: height, then width.")
+    if spec.valid_sizes:
+        spec.valid_sizes.check(*shape[2:])
+    if sizes.shape != (shape[0], 2):
+        raise InputError(f"image_sizes has shape {list(sizes.shape)}, but must be [{shape[0]}, 2]: height, then width.")
     if isinstance(sizes, np.ndarray) and (sizes > shape[2:]).any():
         raise InputError(
             f"image_sizes reaches {sizes.max(axis=0).tolist()}, but the images are only {list(shape[2:])}. "

@@ -12,7 +12,7 @@ from rpnkit.runtime.detections import Detections
 from rpnkit.runtime.formats import onnx_file
 from rpnkit.runtime.formats.sidecar import is_engine, read_sidecar
 from rpnkit.runtime.inputs import checked_feeds
-from rpnkit.runtime.postprocessing import postprocess
+from rpnkit.runtime.postprocessing import check_min_score, postprocess
 from rpnkit.runtime.preprocessing import Batch, Pixels, check_batch_size, iter_batches
 from rpnkit.spec import ModelSpec
 
@@ -25,6 +25,7 @@ class Model:
         self.spec, self.backend, self.lowering = runner.spec, runner.backend, runner.lowering
         self.device = "cpu" if runner.gpu is None else f"cuda:{runner.gpu}"
         self.max_batch = runner.max_batch  # an engine's; an ONNX file takes any
+        self.traits = getattr(runner, "traits", None)
 
     def infer(self, arrays: Mapping[str, Any], timings: Timings | None = None) -> Outputs:
         """Run on host arrays, or on a GPU's by DLPack, and return every output on the host.
@@ -37,20 +38,27 @@ class Model:
             timings.update(copies=0.0, model=0.0)
         return runner.run(checked_feeds(runner, arrays), timings)
 
-    def detect(self, photos: Sequence[Pixels], batch_size: int | None = None) -> list[Detections]:
-        """The detections in each RGB uint8 photo [H, W, 3]. They do not depend on `batch_size` or the other photos."""
+    def detect(
+        self, photos: Sequence[Pixels], batch_size: int | None = None, *, min_score: float | None = None
+    ) -> list[Detections]:
+        """The detections in each RGB uint8 photo [H, W, 3]. They do not depend on `batch_size` or the other photos.
+
+        With `min_score`, only those that score at least that much.
+        """
+        check_min_score(min_score)
         found: dict[int, Detections] = {}
         for batch in iter_batches(self.spec, photos, self.batch_size(batch_size)):
-            found.update(zip(batch.positions, self.postprocess(batch, self.infer(batch.inputs)), strict=True))
+            detections = self.postprocess(batch, self.infer(batch.inputs), min_score=min_score)
+            found.update(zip(batch.positions, detections, strict=True))
         return [found[position] for position in range(len(found))]
 
     def preprocess(self, photos: Sequence[Pixels], batch_size: int | None = None) -> list[Batch]:
-        """The inputs for these photos: a batch for each padded shape, split at `batch_size` or an engine's limit."""
+        """The inputs for these photos: a batch for each input shape, split at `batch_size` or an engine's limit."""
         return list(iter_batches(self.spec, photos, self.max_batch if batch_size is None else batch_size))
 
-    def postprocess(self, batch: Batch, outputs: Outputs) -> list[Detections]:
+    def postprocess(self, batch: Batch, outputs: Outputs, *, min_score: float | None = None) -> list[Detections]:
         """The detections of the photos at `batch.positions`."""
-        return postprocess(self.spec, batch, outputs)
+        return postprocess(self.spec, batch, outputs, min_score=min_score)
 
     def batch_size(self, wanted: int | None = None) -> int:
         """`wanted`, checked, or else the default: an engine's largest batch, and 1 for an ONNX file."""

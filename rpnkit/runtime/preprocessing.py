@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
+from rpnkit.runtime.served import ServedSpec
 from rpnkit.spec import ModelSpec, PreprocessSpec, limits
 
 Size = tuple[int, int]  # height, width
@@ -17,17 +18,18 @@ Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The inputs for photos that share one padded shape."""
+    """The inputs for photos that go through the model together."""
 
-    inputs: dict[str, NDArray[Any]]  # `images` and `image_sizes`
+    inputs: dict[str, NDArray[Any]]  # `images` and `image_sizes`, or an end-to-end model's `photos`
     positions: tuple[int, ...]  # of each row's photo, in the list that was given
     photo_sizes: tuple[Size, ...]  # before resizing
 
 
 def preprocess(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | None = None) -> list[Batch]:
-    """Batch RGB uint8 photos [H, W, 3], at most `batch_size` together.
+    """Batch RGB uint8 photos [H, W, 3], at most `batch_size` together, and no more than the spec's server takes.
 
-    Extra padding changes a network's output, so a photo only joins photos that pad to the same shape.
+    Extra padding changes a network's output, so a photo only joins photos that pad to the same shape. For an
+    end-to-end model, which resizes them itself, it only joins photos of its own size.
     """
     return list(iter_batches(spec, photos, batch_size))
 
@@ -35,21 +37,39 @@ def preprocess(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | None
 def iter_batches(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | None) -> Iterator[Batch]:
     """The batches of `preprocess`, each made only when it is asked for."""
     recipe = recipe_of(spec)
-    batch_size = limits.MAX_BATCH if batch_size is None else batch_size
-    check_batch_size(batch_size)
+    batch_size = _batch_size(spec, batch_size)
     photos = [_checked(photo, position) for position, photo in enumerate(photos)]
-    sizes = [resized_size(recipe, photo.shape[:2]) for photo in photos]
     groups = defaultdict(list)
-    for position, size in enumerate(sizes):
-        groups[padded_size(recipe, size)].append(position)
-    for padded, members in groups.items():
-        for start in range(0, len(members), batch_size):
-            positions = tuple(members[start : start + batch_size])
-            images = np.empty((len(positions), 3, *padded), np.float32)
-            for image, position in zip(images, positions, strict=True):
-                _fill(image, recipe, photos[position], sizes[position])
-            inputs = {"images": images, "image_sizes": np.array([sizes[p] for p in positions], np.int32)}
-            yield Batch(inputs, positions, tuple(photos[p].shape[:2] for p in positions))
+    for position, photo in enumerate(photos):
+        padded = network_size(spec, photo.shape[:2])
+        groups[photo.shape if spec.end_to_end else padded].append(position)
+    for group in groups.values():
+        for start in range(0, len(group), batch_size):
+            positions = tuple(group[start : start + batch_size])
+            members = [photos[position] for position in positions]
+            inputs = {"photos": np.stack(members)} if spec.end_to_end else _network_inputs(recipe, members)
+            yield Batch(inputs, positions, tuple(photo.shape[:2] for photo in members))
+
+
+def _batch_size(spec: ModelSpec, wanted: int | None) -> int:
+    largest = min(spec.max_batch, limits.MAX_BATCH) if isinstance(spec, ServedSpec) else limits.MAX_BATCH
+    if wanted is None:
+        return largest
+    check_batch_size(wanted)
+    if wanted > largest:
+        raise InputError(
+            f"The batch size is {wanted}, but the server takes at most {largest}. "
+            f"Lower it, or package the model with --max-batch {wanted}."
+        )
+    return wanted
+
+
+def _network_inputs(recipe: PreprocessSpec, photos: Sequence[Pixels]) -> dict[str, NDArray[Any]]:
+    sizes = [resized_size(recipe, photo.shape[:2]) for photo in photos]
+    images = np.empty((len(photos), 3, *padded_size(recipe, sizes[0])), np.float32)
+    for image, photo, size in zip(images, photos, sizes, strict=True):
+        _fill(image, recipe, photo, size)
+    return {"images": images, "image_sizes": np.array(sizes, np.int32)}
 
 
 def recipe_of(spec: ModelSpec) -> PreprocessSpec:
@@ -88,6 +108,18 @@ def padded_size(recipe: PreprocessSpec, size: Size) -> Size:
     height, width = (side + -side % recipe.size_divisible for side in size)
     check_image_size("After resizing, the photo", height, width)
     return height, width
+
+
+def network_size(spec: ModelSpec, photo_size: Sequence[int]) -> Size:
+    """The padded shape that the network sees for a photo, or an error if the model is not right for that shape."""
+    recipe = recipe_of(spec)
+    padded = padded_size(recipe, resized_size(recipe, photo_size))
+    if spec.valid_sizes:
+        try:
+            spec.valid_sizes.check(*padded)
+        except InputError as error:
+            raise InputError(f"A photo of {photo_size[0]}x{photo_size[1]} does not suit this model. {error}") from error
+    return padded
 
 
 def check_batch_size(batch_size: int) -> None:

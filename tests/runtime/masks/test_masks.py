@@ -26,7 +26,7 @@ def random_detections(size, rule, kind, count=60, side=28):
         "full": np.ones((count, side, side), np.float32),
         "empty": np.zeros((count, side, side), np.float32),
     }[kind]
-    return Detections(boxes, np.ones(count, np.float32), np.ones(count, np.int32), size, masks, rule)
+    return Detections(boxes, np.ones(count, np.float32), np.ones(count, np.int32), size, {"masks": masks}, rule)
 
 
 def probabilities(found):
@@ -54,7 +54,7 @@ def test_masks_are_pasted_as_the_framework_does_and_encoded_as_pycocotools_does(
 @pytest.mark.parametrize(("rule", "kept"), [("resize", False), ("sample", True)])
 def test_exactly_one_half_is_inside_only_when_sampling(rule, kept):
     masks, boxes = np.full((1, 28, 28), 0.5, np.float32), np.array([[10, 10, 90, 90]], np.float32)
-    assert Detections(boxes, [1], [1], (100, 100), masks, rule).full_masks()[0, 50, 50] == kept
+    assert Detections(boxes, [1], [1], (100, 100), {"masks": masks}, rule).full_masks()[0, 50, 50] == kept
 
 
 def test_a_crop_is_tight():
@@ -67,13 +67,13 @@ def test_a_crop_is_tight():
 
 def test_long_runs_in_a_large_photo_decode():
     boxes = np.array([[5000, 3000, 5900, 3990]], np.float32)
-    found = Detections(boxes, [1], [1], (4000, 6000), np.ones((1, 28, 28), np.float32), "sample")
+    found = Detections(boxes, [1], [1], (4000, 6000), {"masks": np.ones((1, 28, 28), np.float32)}, "sample")
     assert coco_mask.toBbox(found.rle(0)).tolist() == [5000, 3000, 900, 990]
 
 
 def test_no_detections_give_no_masks_and_no_mask_head_gives_an_error():
     nothing = np.zeros((0, 4), np.float32), np.zeros(0), np.zeros(0), (5, 7)
-    found = Detections(*nothing, np.zeros((0, 28, 28), np.float32))
+    found = Detections(*nothing, {"masks": np.zeros((0, 28, 28), np.float32)})
     assert (found.full_masks().shape, found.rles()) == ((0, 5, 7), [])
     with pytest.raises(InputError, match="no mask head"):
         Detections(*nothing).full_masks()

@@ -4,7 +4,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.spec import DOMAIN, ModelSpec
+from rpnkit.runtime.formats.bodies import select_variants, stage_calls
+from rpnkit.spec import ModelSpec
 
 LOWERINGS = ("fused", "merge", "plain")  # in order of preference
 NATIVE_NMS_LIMIT = 5000  # TensorRT's NMS layer looks at no more boxes than this
@@ -28,16 +29,13 @@ def lower(model: ir.Model, spec: ModelSpec, lowering: str) -> ir.Model:
     """Rewrite `model` in place into one flat graph, and return it."""
     if reason := refusal(spec, lowering):
         raise InputError(reason)
-    if not any(node.domain == DOMAIN for node in model.graph):
+    if not stage_calls(model):
         raise InputError("This model's stages are flattened, so they cannot be lowered. Export it without --inline.")
     if lowering != "plain":
         from rpnkit.plugins.nodes import insert_plugins  # `plain` needs no Triton
 
         insert_plugins(model.graph, spec, fused=lowering == "fused")
-    twins = ("_native", "_plain") if lowering == "merge" else ("_plain",)
-    for node in model.graph:
-        present = (twin for twin in twins if (node.domain, node.op_type + twin, "") in model.functions)
-        node.op_type += next(present, "")
+    select_variants(model, ("_native", "_plain", "_gpu") if lowering == "merge" else ("_plain", "_gpu"))
     passes.RemoveUnusedNodesPass()(model)
     passes.InlinePass()(model)
     passes.RemoveUnusedFunctionsPass()(model)

@@ -1,23 +1,28 @@
 """The ONNX file in ONNX Runtime, on the CPU or a CUDA GPU."""
 
 import os
-from typing import Any
+import re
+from typing import Any, get_args
 
 import numpy as np
 
-from rpnkit.errors import InputError, RequirementError, require
+from rpnkit.errors import InputError, RequirementError, require, unknown_name
 from rpnkit.files import StrPath
 from rpnkit.runtime.backends.dlpack import DeviceArray
-from rpnkit.runtime.backends.runner import Feeds, Outputs, Timings, timed
+from rpnkit.runtime.backends.runner import Feeds, Outputs, Timings, Traits, network_arithmetic, timed
 from rpnkit.runtime.cores import cores
 from rpnkit.runtime.formats import onnx_file
+from rpnkit.spec.model import ModelSpec, Target
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TYPES: dict[str, np.dtype[Any]] = {
     "tensor(float)": np.dtype(np.float32),
     "tensor(float16)": np.dtype(np.float16),
     "tensor(int32)": np.dtype(np.int32),
+    "tensor(uint8)": np.dtype(np.uint8),
 }
+# How its arena, C++, CUDA, cuBLAS and cuDNN each say it. The exception's type does not tell.
+_OUT_OF_MEMORY = re.compile(r"Failed to allocate|Available memory of|bad.alloc|out of memory|ALLOC(ATION)?_FAILED")
 
 
 class OnnxRunner:
@@ -26,11 +31,18 @@ class OnnxRunner:
     lowering: str | None = None
     max_batch: int | None = None
 
-    def __init__(self, path: StrPath, gpu: int | None, threads: int | None) -> None:
-        onnx_file.screen(path)
+    def __init__(self, path: StrPath, gpu: int | None, threads: int | None, bodies: Target | None = None) -> None:
+        """`bodies` is the target whose bodies run, by default the device's own. `spec.target` stays the file's."""
         self.gpu, self._path = gpu, path
-        self._session = _open_session(path, gpu, threads)
-        self.spec = onnx_file.spec_from_metadata(self._session.get_modelmeta().custom_metadata_map, path)
+        self.bodies = _checked_bodies(bodies, gpu)
+        onnx_file.screen(path)
+        self._session, self.spec = _open_with_bodies(path, gpu, threads, self.bodies)
+        self.traits = Traits(
+            arithmetic=network_arithmetic(self.spec, on_gpu=gpu is not None),
+            keeps_tie_order=True,  # on CUDA too, by `cuda_fixes`
+            can_instrument=True,
+            can_profile=gpu is None,
+        )
         self.input_types = {i.name: _TYPES[i.type] for i in self._session.get_inputs() if i.type in _TYPES}
         self._output_names = [output.name for output in self._session.get_outputs()]
         if set(self.input_types) != set(self.spec.input_names) or set(self.spec.output_names) - {*self._output_names}:
@@ -45,6 +57,11 @@ class OnnxRunner:
                 arrays = self._run_on_gpu(feeds, timings)
         except Exception as error:  # ONNX Runtime's exceptions have no common base
             shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+            if _is_out_of_memory(error):
+                raise MemoryError(
+                    f"ONNX Runtime ran out of memory on {shapes}. Use a smaller batch or smaller images, "
+                    f"or free some memory. It said: {error}"
+                ) from error
             raise InputError(f"ONNX Runtime could not run {self._path} on {shapes}: {error}") from error
         return dict(zip(self._output_names, arrays, strict=True))
 
@@ -83,7 +100,37 @@ def check_available(gpu: int | None) -> Any:
     return onnxruntime
 
 
-def _open_session(path: StrPath, gpu: int | None, threads: int | None) -> Any:
+def _checked_bodies(bodies: Target | None, gpu: int | None) -> Target:
+    if bodies is None:
+        return "cpu" if gpu is None else "cuda"
+    if bodies not in get_args(Target):
+        raise InputError(unknown_name("target", str(bodies), get_args(Target)))
+    if bodies == "cpu" and gpu is not None:
+        raise InputError(f"The CPU's bodies cannot run on cuda:{gpu}. Run them on the CPU, or leave `bodies` out.")
+    return bodies
+
+
+def _open_with_bodies(path: StrPath, gpu: int | None, threads: int | None, bodies: Target) -> tuple[Any, ModelSpec]:
+    """The session, and the file's own spec."""
+    if bodies == "cpu":
+        # Most files call these already, and then ONNX Runtime alone parses them.
+        session = _open_session(path, path, gpu, threads)
+        spec = onnx_file.spec_from_metadata(session.get_modelmeta().custom_metadata_map, path)
+        if spec.target == bodies:
+            return session, spec
+        del session
+    from rpnkit.runtime.formats.bodies import retargeted  # importing onnx_ir would slow the case above
+
+    proto = onnx_file.read_proto(path)
+    session = _open_session(retargeted(proto, bodies, path).SerializeToString(), path, gpu, threads)
+    return session, onnx_file.spec_of(proto, path)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _open_session(model: StrPath | bytes, path: StrPath, gpu: int | None, threads: int | None) -> Any:
     onnxruntime = check_available(gpu)
     options = onnxruntime.SessionOptions()
     # Its own default, 0, is the machine's physical cores, even where this process is allowed fewer.
@@ -101,8 +148,10 @@ def _open_session(path: StrPath, gpu: int | None, threads: int | None) -> Any:
         "and that CUDA and cuDNN are installed, or use --device cpu."
     )
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=0)
+        session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=0)
     except Exception as error:
+        if _is_out_of_memory(error):
+            raise MemoryError(f"ONNX Runtime ran out of memory loading {path}. It said: {error}") from error
         onnx_file.read_proto(path)  # names a truncated file
         if gpu is not None:
             raise RequirementError(f"{no_gpu} It said: {error}") from error

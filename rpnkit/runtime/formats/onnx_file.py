@@ -19,9 +19,13 @@ _LARGEST_MESSAGE = (1 << 31) - 1  # protobuf's limit
 
 def read_onnx(path: StrPath) -> "onnx_ir.Model":
     """The model, for editing."""
+    return editable(read_proto(path), path)
+
+
+def editable(proto: "onnx.ModelProto", path: StrPath) -> "onnx_ir.Model":
+    """What `read_proto` gave for `path`, as a model to edit."""
     import onnx_ir
 
-    proto = read_proto(path)
     try:
         return onnx_ir.from_proto(proto)
     except onnx_ir.serde.SerdeError as error:
@@ -58,6 +62,11 @@ def screen(path: StrPath) -> None:
         read_proto(path)
 
 
+def spec_of(proto: "onnx.ModelProto", path: StrPath) -> ModelSpec:
+    """The spec of what `read_proto` gave for `path`."""
+    return spec_from_metadata({entry.key: entry.value for entry in proto.metadata_props}, path)
+
+
 def spec_from_metadata(metadata: Mapping[str, str], path: StrPath) -> ModelSpec:
     """The spec among a file's metadata properties."""
     if METADATA_KEY not in metadata:
@@ -90,8 +99,14 @@ def check_exists(path: StrPath) -> None:
 
 def _check_size(path: StrPath) -> None:
     check_exists(path)
-    if not 0 < (size := Path(path).stat().st_size) <= _LARGEST_MESSAGE:
-        raise damaged(path, f"it has {size:,} bytes")
+    size = Path(path).stat().st_size
+    if size == 0:
+        raise damaged(path, "it has 0 bytes")
+    if size > _LARGEST_MESSAGE:
+        raise InputError(
+            f"{path} has {size:,} bytes, but an ONNX file holds at most 2 GiB. "
+            "Check that it is the right file, or export the model with --precision fp16."
+        )
 
 
 def _may_name_files(content: bytes | mmap.mmap) -> bool:

@@ -1,4 +1,4 @@
-"""The one check that head outputs fit a spec, shared by every backend."""
+"""The checks that head outputs fit a spec, shared by every backend."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,8 @@ from rpnkit.spec import limits
 from rpnkit.spec.proposals import ProposalSpec
 
 Shape = Sequence[int]
+
+_USUAL_PADDING = 32  # torchvision pads each side to a multiple of this
 
 
 def check_head_shapes(
@@ -41,3 +43,35 @@ def check_head_shapes(
         anchors += per_cell * scores[2] * scores[3]
     if anchors > limits.MAX_ANCHORS:
         raise InputError(f"An image has {anchors:,} anchors. The limit is {limits.MAX_ANCHORS:,}.")
+
+
+def check_padding(spec: ProposalSpec, objectness: Sequence[Shape], image_sizes: Sequence[Shape]) -> None:
+    """Raise if the anchors depend on a padded size that these heads leave in doubt.
+
+    A backend that is not given that size takes the first level's grid times its stride. An unpadded image that is
+    a few pixels off has the same grids, but other anchors.
+
+    Args:
+        objectness: each level's shape [N, A, H, W], which `check_head_shapes` has passed.
+        image_sizes: each image's height and width.
+    """
+    if not spec.rules.strides_from_grid:
+        return
+    stride, multiple = spec.strides[0], min(spec.strides[-1], _USUAL_PADDING)
+    assumed = [cells * stride for cells in objectness[0][2:]]
+    largest = [int(max(sides)) for sides in zip(*image_sizes, strict=True)]
+    axes = list(zip(largest, assumed, strict=True))
+    looks_padded = all(side <= whole and whole % multiple == 0 for side, whole in axes)
+    # Convolutions with no padding lose a cell or two, so the image may also be larger than the grid.
+    may_be_unpadded = all(whole - stride < side <= whole + 2 * stride for side, whole in axes)
+    anchors_differ = any(
+        cells > 1 and side // cells != whole // cells
+        for shape in objectness
+        for cells, (side, whole) in zip(shape[2:], axes, strict=True)
+    )
+    if may_be_unpadded and anchors_differ and not looks_padded:
+        raise InputError(
+            f"These heads may be of an unpadded {largest[0]}x{largest[1]} image or of a {assumed[0]}x{assumed[1]} one, "
+            f"and {spec.dialect} places other anchors for each. Pad the network's input to a multiple of "
+            f"{_USUAL_PADDING}, or give its size: `images` to Proposals, or `padded_size` to propose."
+        )

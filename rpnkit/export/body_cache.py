@@ -20,22 +20,29 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _NO_PART_OF_A_BODY = ("check", "end_to_end", "networks", "precision", "writer")
 
 
-def cached(body: Callable[..., Any], inputs: object, trace: Callable[[], bytes]) -> bytes:
-    """What `trace` gives for `body`, from the cache if this code has traced the same body on such `inputs` before."""
+def key_of(body: Callable[..., Any], inputs: object) -> str | None:
+    """The name of `body` as this code traces it on such `inputs`, or None if it cannot be told from other bodies."""
     description = _describe(body)
-    if description is None:
-        return trace()
-    key = hashlib.sha256(f"{_code_digest()} {description} {inputs!r}".encode()).hexdigest()
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rpnkit", "bodies", key)
-    with suppress(OSError):
-        stored = path.read_bytes()
-        digest, graph = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(graph).digest() == digest:
-            return graph
-    graph = trace()
+    return description and hashlib.sha256(f"{_code_digest()} {description} {inputs!r}".encode()).hexdigest()
+
+
+def load(key: str) -> bytes | None:
+    """The stored graph, unless it is absent or damaged."""
+    try:
+        stored = _path(key).read_bytes()
+    except OSError:
+        return None
+    digest, graph = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return graph if hashlib.sha256(graph).digest() == digest else None
+
+
+def store(key: str, graph: bytes) -> None:
     with suppress(OSError):  # without a cache, the next export only takes as long as this one
-        write_file(path, hashlib.sha256(graph).digest() + graph)
-    return graph
+        write_file(_path(key), hashlib.sha256(graph).digest() + graph)
+
+
+def _path(key: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rpnkit", "bodies", key)
 
 
 def _describe(value: Any) -> str | None:

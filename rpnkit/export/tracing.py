@@ -1,7 +1,7 @@
 """Tracing a model as a main graph that calls its stages as model-local functions.
 
-While a module is traced, `stage` and `repeat` leave an opaque node and note what it stands for. Each is then
-traced alone and attached. Unlike `torch.while_loop`, this lets a loop's body have data-dependent shapes.
+While a module is traced, `stage` and `repeat` leave an opaque node and note what it stands for. The bodies are
+then traced and attached. Unlike `torch.while_loop`, this lets a loop's body have data-dependent shapes.
 """
 
 import gc
@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import onnx
@@ -18,7 +17,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export.body_cache import cached
+from rpnkit.export import body_cache
 from rpnkit.spec import DOMAIN
 
 OPSET = 18
@@ -33,6 +32,14 @@ class _Call:
     inputs: list[tuple[torch.dtype, list[int], list[int]]]  # type, example shape, dynamic axes
     carried: int | None = None  # for a loop, how many of the inputs are its state
     output_names: Sequence[str] = ()
+
+    @property
+    def signature(self) -> list[tuple[torch.dtype, list[int | None]]]:
+        """Each input's type and shape, with None for a dynamic size."""
+        return [
+            (dtype, [None if axis in dynamic else size for axis, size in enumerate(shape)])
+            for dtype, shape, dynamic in self.inputs
+        ]
 
 
 _calls: ContextVar[list[_Call] | None] = ContextVar("calls", default=None)
@@ -74,13 +81,16 @@ def repeat(
 
 def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None) -> ir.Model:
     """Export `module(*tensors)`, with the functions and loops that it calls attached."""
-    return trace_program(module, examples, input_names).model
+    model, calls = _export(module, examples, input_names)
+    _attach_loops([model.graph], calls)
+    _attach_functions(model, calls)
+    return model
 
 
-def trace_program(
+def _export(
     module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None
-) -> torch.onnx.ONNXProgram:
-    """As `trace`. The result's `exported_program` also tells which sizes the trace holds for."""
+) -> tuple[ir.Model, list[_Call]]:
+    """The graph with its opaque nodes, and what each of those stands for."""
     calls: list[_Call] = []
     token = _calls.set(calls)
     try:
@@ -97,11 +107,7 @@ def trace_program(
     finally:
         _calls.reset(token)
     assert program is not None
-    model = program.model
-    for node in [node for node in model.graph if node.domain == DOMAIN]:
-        call = calls[node.attributes.pop("call").as_int()]
-        (_attach_functions if call.carried is None else _attach_loop)(model, node, call)
-    return program
+    return program.model, calls
 
 
 @contextmanager
@@ -149,16 +155,41 @@ def _placeholder(name: str, call: _Call, inputs: Sequence[Tensor], outputs: Sequ
     )
 
 
-def _trace_body(body: Body, call: _Call) -> ir.Graph:
-    examples = [(torch.zeros(shape, dtype=dtype), axes) for dtype, shape, axes in call.inputs]
-    graph = trace(body, examples).graph
-    for name in list(graph.initializers):  # a function may have none
-        value = graph.initializers.pop(name)
-        constant = ir.node("Constant", [], {"value": value.const_value})
-        graph.insert_before(graph[0], constant)
-        value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)
-    _rename(graph, f"s{next(_scopes)}")
-    return graph
+def _trace_bodies(jobs: Sequence[tuple[Body, _Call]]) -> list[ir.Graph]:
+    """A graph for each body. They are traced side by side, since each run of the exporter has a fixed cost."""
+    if not jobs:
+        return []
+    output_counts: dict[int, int] = {}
+
+    def run_all(*tensors: Tensor) -> list[Tensor]:
+        inputs, outputs = iter(tensors), list[Tensor]()
+        for number, (body, call) in enumerate(jobs):
+            results = body(*itertools.islice(inputs, len(call.inputs)))
+            results = [results] if isinstance(results, Tensor) else results
+            output_counts[number] = len(results)
+            outputs += results
+        return outputs
+
+    examples = [(torch.zeros(shape, dtype=dtype), axes) for _, call in jobs for dtype, shape, axes in call.inputs]
+    model, calls = _export(run_all, examples)
+    inputs, outputs = iter(model.graph.inputs), iter(model.graph.outputs)
+    graphs = [
+        ir.convenience.extract(
+            model.graph,
+            list(itertools.islice(inputs, len(call.inputs))),
+            list(itertools.islice(outputs, output_counts[number])),
+        )
+        for number, (_, call) in enumerate(jobs)
+    ]
+    _attach_loops(graphs, calls)
+    for graph in graphs:
+        for name in list(graph.initializers):  # a function may have none
+            value = graph.initializers.pop(name)
+            constant = ir.node("Constant", [], {"value": value.const_value})
+            graph.insert_before(graph[0], constant)
+            value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)
+        _rename(graph, f"s{next(_scopes)}")
+    return graphs
 
 
 def _rename(graph: ir.Graph, scope: str) -> None:
@@ -179,28 +210,39 @@ def _rename(graph: ir.Graph, scope: str) -> None:
         part.metadata_props.clear()
 
 
-def _attach_functions(model: ir.Model, node: ir.Node, call: _Call) -> None:
-    for value, name in zip(node.outputs, call.output_names, strict=False):
-        value.name = name
-    signature = [
-        (dtype, [None if axis in dynamic else size for axis, size in enumerate(shape)])
-        for dtype, shape, dynamic in call.inputs
-    ]
-    for suffix, body in call.bodies.items():
-        stored = cached(body, signature, partial(_serialized_body, body, call))
-        graph = ir.serde.deserialize_graph(onnx.GraphProto.FromString(stored))
+def _attach_functions(model: ir.Model, calls: Sequence[_Call]) -> None:
+    jobs: dict[str, tuple[Body, _Call]] = {}  # by the function's name
+    for node in [node for node in model.graph if node.domain == DOMAIN]:
+        call = calls[node.attributes.pop("call").as_int()]
+        for value, name in zip(node.outputs, call.output_names, strict=False):
+            value.name = name
+        jobs |= {node.op_type + suffix: (body, call) for suffix, body in call.bodies.items()}
+
+    keys = {name: body_cache.key_of(body, call.signature) for name, (body, call) in jobs.items()}
+    stored = {name: content for name, key in keys.items() if key and (content := body_cache.load(key))}
+    missing = [name for name in jobs if name not in stored]
+    for name, graph in zip(missing, _trace_bodies([jobs[name] for name in missing]), strict=True):
+        stored[name] = ir.serde.serialize_graph(graph).SerializeToString()
+        if key := keys[name]:
+            body_cache.store(key, stored[name])
+
+    for name in jobs:
+        graph = ir.serde.deserialize_graph(onnx.GraphProto.FromString(stored[name]))
         _rename(graph, f"f{len(model.functions)}")
         graph.opset_imports[""] = OPSET
-        function = ir.Function(DOMAIN, node.op_type + suffix, graph=graph, attributes=[])
+        function = ir.Function(DOMAIN, name, graph=graph, attributes=[])
         model.functions[function.identifier()] = function
 
 
-def _serialized_body(body: Body, call: _Call) -> bytes:
-    return ir.serde.serialize_graph(_trace_body(body, call)).SerializeToString()
+def _attach_loops(graphs: Sequence[ir.Graph], calls: Sequence[_Call]) -> None:
+    nodes = [node for graph in graphs for node in graph if (node.domain, node.op_type) == (DOMAIN, "Loop")]
+    loops = [calls[node.attributes["call"].as_int()] for node in nodes]
+    bodies = _trace_bodies([(call.bodies[""], call) for call in loops])
+    for node, call, body in zip(nodes, loops, bodies, strict=True):
+        _replace_by_loop(node, body, call.carried)
 
 
-def _attach_loop(model: ir.Model, node: ir.Node, call: _Call) -> None:
-    body, carried = _trace_body(call.bodies[""], call), call.carried
+def _replace_by_loop(node: ir.Node, body: ir.Graph, carried: int | None) -> None:
     state, fixed = list(body.inputs)[:carried], list(body.inputs)[carried:]
     for inner, outer in zip(fixed, node.inputs[carried:], strict=True):
         assert outer is not None
@@ -218,4 +260,5 @@ def _attach_loop(model: ir.Model, node: ir.Node, call: _Call) -> None:
     loop = ir.node(
         "Loop", [None, once.outputs[0], *node.inputs[:carried]], {"body": body}, num_outputs=len(node.outputs)
     )
-    ir.convenience.replace_nodes_and_values(model.graph, node, [node], [once, loop], node.outputs, loop.outputs)
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [once, loop], node.outputs, loop.outputs)

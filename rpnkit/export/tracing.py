@@ -69,14 +69,19 @@ def stage(
 
 
 def repeat(
-    step: Body, state: Sequence[Tensor], fixed: Sequence[Tensor], stacked: Sequence[Output] = ()
+    step: Body,
+    state: Sequence[Tensor],
+    fixed: Sequence[Tensor],
+    stacked: Sequence[Output] = (),
+    rounds: Tensor | None = None,
 ) -> Sequence[Tensor]:
-    """A do-while loop of `step(*state, *fixed) -> (again, *state, *results)`.
+    """A do-while loop of `step(*state, *fixed) -> (again, *state, *results)`, for at most `rounds` (int64 scalar).
 
     Returns the last state, then each result stacked over the rounds, as `stacked` describes them.
     """
     call = _Call({"": step}, [_describe(t) for t in (*state, *fixed)], carried=len(state))
-    return _placeholder("Loop", call, [*state, *fixed], [*((t.dtype, t.shape) for t in state), *stacked])
+    inputs = [*state, *fixed, *([] if rounds is None else [rounds])]
+    return _placeholder("Loop", call, inputs, [*((t.dtype, t.shape) for t in state), *stacked])
 
 
 def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None) -> ir.Model:
@@ -244,7 +249,8 @@ def _attach_loops(graphs: Sequence[ir.Graph], calls: Sequence[_Call]) -> None:
 
 def _replace_by_loop(node: ir.Node, body: ir.Graph, carried: int | None) -> None:
     state, fixed = list(body.inputs)[:carried], list(body.inputs)[carried:]
-    for inner, outer in zip(fixed, node.inputs[carried:], strict=True):
+    rounds = node.inputs[-1] if len(node.inputs) > len(body.inputs) else None
+    for inner, outer in zip(fixed, node.inputs[carried : len(body.inputs)], strict=True):
         assert outer is not None
         inner.replace_all_uses_with(outer)
     body.name = f"{state[0].name}_body"
@@ -258,7 +264,7 @@ def _replace_by_loop(node: ir.Node, body: ir.Graph, carried: int | None) -> None
     )
     once = ir.node("Constant", [], {"value": ir.tensor(True)})
     loop = ir.node(
-        "Loop", [None, once.outputs[0], *node.inputs[:carried]], {"body": body}, num_outputs=len(node.outputs)
+        "Loop", [rounds, once.outputs[0], *node.inputs[:carried]], {"body": body}, num_outputs=len(node.outputs)
     )
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], [once, loop], node.outputs, loop.outputs)

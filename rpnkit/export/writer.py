@@ -21,6 +21,7 @@ from rpnkit.export.precision import narrow_networks
 from rpnkit.export.proposals import Proposals
 from rpnkit.files import StrPath, write_file
 from rpnkit.frameworks import Source
+from rpnkit.runtime.formats.bodies import select_bodies
 from rpnkit.spec import DOMAIN, METADATA_KEY, ModelSpec, PreprocessSpec, ProposalSpec
 from rpnkit.spec.model import Target
 
@@ -74,7 +75,8 @@ def to_onnx(
     model.graph.outputs[:] = [outputs[name] for name in spec.output_names]
     passes.RemoveUnusedNodesPass()(model)
     versions = {name: version(name) for name in ("torch", "onnx", "onnxscript")} | {"rpnkit": rpnkit.__version__}
-    spec = spec.replace(precision=precision, versions=spec.versions | versions)
+    spec = spec.replace(precision=precision, target=target, versions=spec.versions | versions)
+    select_bodies(model, target)
     _describe(model, spec)
     if inline:
         passes.InlinePass()(model)

@@ -14,7 +14,7 @@ from rpnkit.kernels.detections import detection_chain
 from rpnkit.kernels.launch import INTERPRETED, Launch, nested
 from rpnkit.kernels.pooling import pooling_chain
 from rpnkit.kernels.proposals import proposal_chain
-from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec, check_head_shapes, head_names, limits
+from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec, check_head_shapes, check_padding, head_names, limits
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +35,11 @@ def propose(
 
     image_sizes = torch.as_tensor(image_sizes)
     check_head_shapes(spec, [t.shape for t in objectness], [t.shape for t in deltas], image_sizes.shape)
+    if padded_size is None and spec.rules.strides_from_grid:
+        # Reading sizes from the GPU waits for it, so that is done only for a grid that no usual padding gives.
+        is_unusual = any(cells * spec.strides[0] % 32 for cells in objectness[0].shape[2:])
+        if image_sizes.is_cpu or (is_unusual and not torch.cuda.is_current_stream_capturing()):
+            check_padding(spec, [t.shape for t in objectness], image_sizes.tolist())
     device = objectness[0].device
     heads = [t.contiguous() for t in (*_one_type(objectness), *_one_type(deltas))]
     tensors = dict(zip(head_names(spec.levels), heads, strict=True), image_sizes=_integers(image_sizes, device))

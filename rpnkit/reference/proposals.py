@@ -9,7 +9,7 @@ from rpnkit.reference.boxes import clip_limits, decode_and_test, with_iou_offset
 from rpnkit.reference.ranking import best_first
 from rpnkit.reference.rows import pad_rows
 from rpnkit.reference.suppression import suppress
-from rpnkit.spec import ProposalSpec, check_head_shapes
+from rpnkit.spec import ProposalSpec, check_head_shapes, check_padding
 
 Candidates = tuple[Tensor, Tensor]  # boxes [n, 4] and logits [n], best first
 
@@ -53,6 +53,8 @@ def candidates_per_image(
     """What goes into NMS, for each image and level."""
     image_sizes = torch.as_tensor(image_sizes)
     check_head_shapes(spec, [t.shape for t in objectness], [t.shape for t in deltas], image_sizes.shape)
+    if padded_size is None:
+        check_padding(spec, [t.shape for t in objectness], image_sizes.tolist())
     limits = clip_limits(image_sizes.to(objectness[0].device), spec.coding)
     grids = [(t.shape[2], t.shape[3]) for t in objectness]
     anchors = [

@@ -5,7 +5,8 @@ from rpnkit.spec.detector import DetectionSpec, PreprocessSpec, RoiAlignSpec
 from rpnkit.spec.dialects import DIALECTS, Dialect
 from rpnkit.spec.model import DOMAIN, METADATA_KEY, ModelSpec, head_names
 from rpnkit.spec.proposals import ProposalSpec
-from rpnkit.spec.shapes import check_head_shapes
+from rpnkit.spec.quantization import QuantizationSpec
+from rpnkit.spec.shapes import check_head_shapes, check_padding
 from rpnkit.spec.steps import Backend, Step, standard_steps
 
 __all__ = [
@@ -19,9 +20,11 @@ __all__ = [
     "ModelSpec",
     "PreprocessSpec",
     "ProposalSpec",
+    "QuantizationSpec",
     "RoiAlignSpec",
     "Step",
     "check_head_shapes",
+    "check_padding",
     "head_names",
     "standard_steps",
 ]

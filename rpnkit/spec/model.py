@@ -8,6 +8,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from rpnkit.errors import InputError
 from rpnkit.spec.detector import DetectionSpec, PreprocessSpec, RoiAlignSpec
 from rpnkit.spec.proposals import ProposalSpec
+from rpnkit.spec.quantization import QuantizationSpec
 from rpnkit.spec.record import Record, versions_up_to
 from rpnkit.spec.sizes import ValidSizes
 from rpnkit.spec.steps import SPEC_TYPES, Operation, Step, standard_steps
@@ -16,6 +17,7 @@ METADATA_KEY = "rpnkit"
 DOMAIN = "rpnkit"  # of the model-local functions
 
 Kind = Literal["postprocessor", "proposer", "detector"]
+Precision = Literal["fp32", "fp16", "int8"]
 Target = Literal["cpu", "cuda"]
 
 _FORMAT_VERSION = 2
@@ -44,7 +46,8 @@ class ModelSpec(Record):
     format_version: Annotated[int, versions_up_to(_FORMAT_VERSION)] = _FORMAT_VERSION
     steps: Annotated[tuple[Step, ...], Field(max_length=256)]
     preprocess: PreprocessSpec | None = None  # a user's own network may come without one
-    precision: Literal["fp32", "fp16"] = "fp32"
+    precision: Precision = "fp32"
+    quantization: QuantizationSpec | None = None  # of an int8 model
     target: Target = "cpu"  # whose bodies the file calls
     end_to_end: bool = False  # the file takes photos, and returns boxes in their pixels
     valid_sizes: ValidSizes | None = None  # None is every size
@@ -79,6 +82,8 @@ class ModelSpec(Record):
     @model_validator(mode="after")
     def _check(self) -> "ModelSpec":
         _check_wiring(self.steps)
+        if (self.precision == "int8") != (self.quantization is not None):
+            raise ValueError("an int8 model, and only an int8 model, has quantization.")
         classes = self.detections.num_classes if self.detections else 0
         for key, values in (("class names", self.class_names), ("category ids", self.category_ids)):
             if values is not None and len(values) != classes:

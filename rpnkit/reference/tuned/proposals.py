@@ -13,7 +13,7 @@ from rpnkit.reference.proposals import Candidates, anchor_steps, grid_anchors, i
 from rpnkit.reference.rows import pad_rows
 from rpnkit.reference.suppression import suppress
 from rpnkit.reference.tuned.suppression import survivors
-from rpnkit.spec import ProposalSpec, check_head_shapes
+from rpnkit.spec import ProposalSpec, check_head_shapes, check_padding
 
 _grid_anchors = lru_cache(maxsize=256)(grid_anchors)
 
@@ -27,6 +27,8 @@ def propose(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `reference.propose`, for CPU tensors that need no gradient and a dialect that takes its top-k first."""
     check_head_shapes(spec, [t.shape for t in objectness], [t.shape for t in deltas], image_sizes.shape)
+    if padded_size is None:
+        check_padding(spec, [t.shape for t in objectness], image_sizes.tolist())
     grids = [(t.shape[2], t.shape[3]) for t in objectness]
     anchors = [
         _grid_anchors(spec, level, grids[level][1], steps, image_sizes.device)

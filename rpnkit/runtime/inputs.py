@@ -11,6 +11,7 @@ from rpnkit.runtime.backends import dlpack
 from rpnkit.runtime.backends.runner import Feeds, Runner
 from rpnkit.runtime.preprocessing import check_image_size, network_size
 from rpnkit.spec import ModelSpec, check_head_shapes, limits
+from rpnkit.spec.shapes import check_padding
 
 
 def checked_feeds(runner: Runner, arrays: Mapping[str, Any]) -> Feeds:
@@ -75,6 +76,8 @@ def check_shapes(spec: ModelSpec, feeds: Feeds) -> None:
         *shapes, sizes_shape = (array.shape for array in feeds.values())
         levels = spec.proposals.levels
         check_head_shapes(spec.proposals, shapes[:levels], shapes[levels:], sizes_shape)
+        if isinstance(sizes := feeds["image_sizes"], np.ndarray):
+            check_padding(spec.proposals, shapes[:levels], sizes.tolist())
 
 
 def _check_photos(spec: ModelSpec, shape: tuple[int, ...]) -> None:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
-from rpnkit.errors import InputError
+from rpnkit.errors import InputError, unknown_name
 from rpnkit.files import StrPath
 from rpnkit.runtime.backends.onnx_runner import OnnxRunner
 from rpnkit.runtime.backends.runner import Outputs, Runner, Timings
@@ -15,6 +15,7 @@ from rpnkit.runtime.inputs import checked_feeds
 from rpnkit.runtime.postprocessing import check_min_score, postprocess
 from rpnkit.runtime.preprocessing import Batch, Pixels, check_batch_size, iter_batches
 from rpnkit.spec import ModelSpec
+from rpnkit.spec.model import Target
 
 
 class Model:
@@ -25,7 +26,8 @@ class Model:
         self.spec, self.backend, self.lowering = runner.spec, runner.backend, runner.lowering
         self.device = "cpu" if runner.gpu is None else f"cuda:{runner.gpu}"
         self.max_batch = runner.max_batch  # an engine's; an ONNX file takes any
-        self.traits = getattr(runner, "traits", None)
+        self.traits = runner.traits
+        self.bodies = runner.bodies if isinstance(runner, OnnxRunner) else None  # the target whose bodies run
 
     def infer(self, arrays: Mapping[str, Any], timings: Timings | None = None) -> Outputs:
         """Run on host arrays, or on a GPU's by DLPack, and return every output on the host.
@@ -84,18 +86,25 @@ class Model:
         self.close()
 
 
-def load(path: StrPath, device: str | None = None, threads: int | None = None) -> Model:
+def load(
+    path: StrPath, device: str | None = None, threads: int | None = None, *, bodies: Target | None = None
+) -> Model:
     """Load an ONNX file into ONNX Runtime, or a `.plan` into TensorRT.
 
     Args:
         device: "cpu", "cuda" or "cuda:N". None is the CPU for an ONNX file, and the first GPU for an engine.
         threads: how many ONNX Runtime uses for one call on the CPU. None is one for each core that it may use.
+        bodies: run an ONNX file as it is written for this target. None is the device's own, whatever the file calls.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}, but must be at least 1.")
+    if bodies not in (None, *get_args(Target)):
+        raise InputError(unknown_name("target", str(bodies), get_args(Target)))
     gpu = gpu_index(path, device)
     if not is_engine(path):
-        return Model(OnnxRunner(path, gpu, threads))
+        return Model(OnnxRunner(path, gpu, threads, bodies))
+    if bodies is not None:
+        raise InputError(f"bodies={bodies!r} is for an ONNX file, but {path} is an engine. Leave it out.")
     if gpu is None:
         raise InputError(f"The engine {path} runs only on a GPU. On the CPU, use the ONNX file that it was built from.")
     from rpnkit.runtime.backends.engine_runner import EngineRunner
@@ -116,5 +125,4 @@ def read_spec(path: StrPath) -> ModelSpec:
     """What an ONNX file or an engine is, without loading it into a backend."""
     if is_engine(path):
         return read_sidecar(path).model
-    properties = onnx_file.read_proto(path).metadata_props
-    return onnx_file.spec_from_metadata({entry.key: entry.value for entry in properties}, path)
+    return onnx_file.spec_of(onnx_file.read_proto(path), path)

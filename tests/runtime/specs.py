@@ -3,6 +3,7 @@
 import json
 
 import onnx
+import onnx_ir
 
 from rpnkit.spec import METADATA_KEY, ModelSpec
 from support.cases import small_spec
@@ -71,4 +72,17 @@ def toy_detector(path, spec=None):
     """)
     onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps((spec or detector_spec()).to_dict())})
     onnx.save(model, path)
+    return path
+
+
+def end_to_end_toy(path, spec=None):
+    """`toy_detector`, taking photos."""
+    from rpnkit.export.end_to_end import take_photos  # here, since it brings torch
+
+    spec = spec or detector_spec()
+    spec = spec.replace(end_to_end=True, detections=spec.detections.to_dict() | {"max_detections": 1})
+    model = onnx_ir.load(toy_detector(path, spec))
+    take_photos(model, spec)
+    onnx_ir.save(model, path)
+    onnx.checker.check_model(path, full_check=True)
     return path

@@ -16,12 +16,14 @@ from torch import nn
 
 import rpnkit
 from rpnkit.errors import InputError, require, unknown_name
+from rpnkit.export.end_to_end import take_photos
 from rpnkit.export.networks import trace_network, trace_postprocessor
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.proposals import Proposals
 from rpnkit.files import StrPath, write_file
 from rpnkit.frameworks import Source
 from rpnkit.runtime.formats.bodies import select_bodies
+from rpnkit.runtime.preprocessing import recipe_of
 from rpnkit.spec import DOMAIN, METADATA_KEY, ModelSpec, PreprocessSpec, ProposalSpec
 from rpnkit.spec.model import Target
 
@@ -78,6 +80,11 @@ def to_onnx(
     spec = spec.replace(precision=precision, target=target, versions=spec.versions | versions)
     select_bodies(model, target)
     _describe(model, spec)
+    if end_to_end:
+        recipe_of(spec)
+        spec = spec.replace(end_to_end=True)
+        take_photos(model, spec)
+        model.metadata_props[METADATA_KEY] = json.dumps(spec.to_dict())
     if inline:
         passes.InlinePass()(model)
         model.functions.clear()

@@ -9,20 +9,25 @@ from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
 from rpnkit.runtime.masks.decoder import PastedMasks
-from rpnkit.runtime.masks.pasting import PasteRule
+from rpnkit.runtime.masks.pasting import PasteRule, paste
 from rpnkit.spec import ModelSpec
 
 
 class Decoded(Protocol):
     """An extra output, taken from the map inside each box to the photo's pixels."""
 
+    def select(self, indices: NDArray[np.intp]) -> "Decoded":
+        """Those detections' part."""
+
     def coco_fields(self, index: int) -> dict[str, Any]:
         """What it adds to that detection's row in COCO results."""
 
 
-_DECODERS: dict[str, Callable[["Detections"], Decoded]] = {
-    "masks": lambda found: PastedMasks(found.extras["masks"], found.boxes, found.photo_size, found.mask_paste),
-}
+def _pasted_masks(found: "Detections") -> PastedMasks:
+    return PastedMasks(paste(found.extras["masks"], found.boxes, found.photo_size, found.mask_paste), found.photo_size)
+
+
+_DECODERS: dict[str, Callable[["Detections"], Decoded]] = {"masks": _pasted_masks}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +64,7 @@ class Detections:
     def select(self, rows: NDArray[Any] | slice) -> "Detections":
         """The detections that a boolean array, an array of indices or a slice picks."""
         indices = np.arange(len(self))[rows]
-        return replace(
+        selected = replace(
             self,
             boxes=self.boxes[indices],
             scores=self.scores[indices],
@@ -67,15 +72,24 @@ class Detections:
             extras={name: maps[indices] for name, maps in self.extras.items()},
             names=None if self.names is None else [self.names[index] for index in indices],
         )
+        selected._decoded.update({name: decoded.select(indices) for name, decoded in self._decoded.items()})
+        return selected
+
+    def with_decoded(self, name: str, decoded: Decoded) -> "Detections":
+        """A copy whose extra output is as given in the photo's pixels, such as masks that a framework pasted itself."""
+        copy = replace(self)
+        copy._decoded.update(self._decoded | {name: decoded})
+        return copy
 
     def decoded(self, name: str) -> Decoded:
         """That extra output in the photo's pixels."""
-        if name not in _DECODERS:
-            raise InputError(f"This rpnkit has no decoder for the output {name!r}. Upgrade rpnkit.")
+        if name in self._decoded:
+            return self._decoded[name]
         if name not in self.extras:
             raise InputError(f"These detections have no {name}, since the model has no {name.removesuffix('s')} head.")
-        if name not in self._decoded:
-            self._decoded[name] = _DECODERS[name](self)
+        if name not in _DECODERS:
+            raise InputError(f"This rpnkit has no decoder for the output {name!r}. Upgrade rpnkit.")
+        self._decoded[name] = _DECODERS[name](self)
         return self._decoded[name]
 
     def coco_fields(self, index: int) -> dict[str, Any]:

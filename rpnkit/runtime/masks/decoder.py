@@ -1,5 +1,6 @@
 """One photo's masks in that photo's pixels. They are pasted as runs, and painted only on request."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.runtime.masks import rle
-from rpnkit.runtime.masks.pasting import Edges, PasteRule, paste
+from rpnkit.runtime.masks.pasting import Edges
 
 
 class PastedMasks:
-    def __init__(
-        self, maps: NDArray[np.float32], boxes: NDArray[np.float32], photo_size: tuple[int, int], rule: PasteRule
-    ) -> None:
-        self._photo_size = photo_size
-        self._edges = paste(maps, boxes, photo_size, rule)
+    def __init__(self, edges: Sequence[Edges], photo_size: tuple[int, int]) -> None:
+        self._edges, self._photo_size = edges, photo_size
+
+    def select(self, indices: NDArray[np.intp]) -> "PastedMasks":
+        return PastedMasks([self._edges[index] for index in indices], self._photo_size)
 
     def cropped(self, index: int) -> tuple[NDArray[np.bool_], tuple[int, int]]:
         edges, height = self._edges[index], self._photo_size[0]

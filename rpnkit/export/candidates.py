@@ -8,18 +8,32 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export.operators import ABSENT, TENSORRT_MAX_K, divide, pad_absent, size_table, top_k, top_k_of_many
+from rpnkit.export.operators import divide, size_table
+from rpnkit.export.ranking import ABSENT, differs_on_gpu, pad_absent, top_k, top_k_of_many, top_k_on_gpu
 from rpnkit.reference.boxes import clip_limits, decode_and_test
 from rpnkit.reference.proposals import anchor_steps, is_eligible
 from rpnkit.spec import ProposalSpec
 
-# These choose between two exact ways to rank a level, whose size is not known while tracing.
+# These choose among exact ways to rank a level, whose size is not known while tracing.
 _USUAL_PIXELS = 800 * 1344
 _MANY = 32  # anchors for each one taken
 
 
 def candidates_per_level(spec: ProposalSpec, objectness: Sequence[Tensor]) -> Any:
     return spec.top_k or _largest_level(objectness)
+
+
+def usual_anchors(spec: ProposalSpec) -> list[float]:
+    """How many each level has in a photo of the usual size."""
+    return [
+        count * _USUAL_PIXELS / stride**2 for count, stride in zip(spec.anchors_per_cell, spec.strides, strict=True)
+    ]
+
+
+def needs_gpu_body(spec: ProposalSpec) -> bool:
+    """Whether some level is ranked in one way on a CPU and in another on a GPU."""
+    most = max(usual_anchors(spec))
+    return spec.top_k is not None and (most > _MANY * spec.top_k or differs_on_gpu(spec.top_k, most))
 
 
 def _largest_level(objectness: Sequence[Tensor]) -> Any:
@@ -33,9 +47,9 @@ class SelectCandidates(nn.Module):
     A level's rows are best first, or in anchor order if there is no top-k. Dropped rows are absent, with a zero box.
     """
 
-    def __init__(self, spec: ProposalSpec, plain: bool = False) -> None:
+    def __init__(self, spec: ProposalSpec, gpu: bool = False) -> None:
         super().__init__()
-        self.spec, self.plain = spec, plain
+        self.spec, self.gpu = spec, gpu
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         spec, levels = self.spec, self.spec.levels
@@ -43,7 +57,8 @@ class SelectCandidates(nn.Module):
         per_level = [t.permute(0, 2, 3, 1).flatten(1) for t in objectness]
         per_level = [torch.where(t.isnan(), ABSENT, t) for t in per_level]
 
-        if spec.top_k is None or spec.rules.top_k == "after_size_test":
+        decodes_all = spec.top_k is None or spec.rules.top_k == "after_size_test"
+        if decodes_all:
             count = _largest_level(objectness)
             logits = torch.stack([pad_absent(t, count - t.shape[1]) for t in per_level], 1)
             boxes, logits = self._decode(logits, torch.arange(count) * (logits > ABSENT).long(), rest)
@@ -51,14 +66,16 @@ class SelectCandidates(nn.Module):
         if spec.top_k is not None:
             ranked = [self._rank(level, t, spec.top_k) for level, t in enumerate(per_level)]
             logits, indices = (torch.stack(parts, 1) for parts in zip(*ranked, strict=True))
+            if decodes_all:  # the levels were padded, and an absent row may point into that
+                indices = indices * (logits > ABSENT).long()
             boxes, logits = self._decode(logits, indices, rest)
         return torch.where((logits > ABSENT).unsqueeze(2), boxes, 0.0).transpose(2, 3), logits
 
     def _rank(self, level: int, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        usual_anchors = self.spec.anchors_per_cell[level] * _USUAL_PIXELS / self.spec.strides[level] ** 2
-        if usual_anchors > _MANY * k and k <= TENSORRT_MAX_K:
-            return top_k_of_many(logits, k)
-        return top_k(logits, k, self.plain)
+        count = usual_anchors(self.spec)[level]
+        if self.gpu:
+            return top_k_on_gpu(logits, k, count)
+        return top_k_of_many(logits, k) if count > _MANY * k else top_k(logits, k)
 
     def _decode(self, logits: Tensor, indices: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Boxes [N, L, 4, K] of the anchors at `indices` [N, L, K], and `logits` without those that fail.

@@ -1,10 +1,13 @@
 """SelectDetections: softmax, filter, decode, NMS within each class, and the best of all classes."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
 from rpnkit.export.block_nms import block_nms
-from rpnkit.export.operators import ABSENT, divide, non_max_suppression, nonzero, take, top_k
+from rpnkit.export.operators import divide, non_max_suppression, nonzero, take
+from rpnkit.export.ranking import ABSENT, top_k, top_k_on_gpu
 from rpnkit.reference.boxes import clip_limits, decode_and_test
 from rpnkit.reference.detections import class_scores
 from rpnkit.reference.rows import real_rows
@@ -12,11 +15,14 @@ from rpnkit.spec import DetectionSpec
 
 
 class SelectDetections(nn.Module):
-    """`reference.select_detections` in standard operators. A (proposal, class) pair is numbered r * C + c."""
+    """`reference.select_detections` in standard operators. A (proposal, class) pair is numbered r * C + c.
 
-    def __init__(self, spec: DetectionSpec, plain: bool = False) -> None:
+    The method "cuda" differs from "cpu" only in how it ranks. "plain" has no shape that depends on the data.
+    """
+
+    def __init__(self, spec: DetectionSpec, method: Literal["cpu", "cuda", "plain"] = "cpu") -> None:
         super().__init__()
-        self.spec, self.plain = spec, plain
+        self.spec, self.method = spec, method
 
     def forward(
         self, proposals: Tensor, counts: Tensor, class_logits: Tensor, box_deltas: Tensor, image_sizes: Tensor
@@ -27,8 +33,14 @@ class SelectDetections(nn.Module):
         scores = torch.where(wanted, scores, ABSENT).flatten(1)
         inputs = (proposals, box_deltas.reshape(proposals.shape[0], -1, 4), clip_limits(image_sizes, spec.coding))
 
-        scores = (self._suppress_all if self.plain else self._suppress_present)(scores, inputs)
-        scores, pairs = top_k(scores, spec.max_detections, self.plain)
+        if self.method == "plain":
+            scores = self._suppress_all(scores, inputs)
+        else:
+            scores = self._suppress_present(scores, wanted, inputs)
+        if self.method == "cpu":
+            scores, pairs = top_k(scores, spec.max_detections)
+        else:
+            scores, pairs = top_k_on_gpu(scores, spec.max_detections, scores.shape[1])
         boxes, _ = self._decode(torch.arange(scores.shape[0]), pairs, inputs)
         real = scores > ABSENT
         labels = (pairs - divide(pairs, classes) * classes + spec.first_label) * real.long()
@@ -41,11 +53,11 @@ class SelectDetections(nn.Module):
         scores = torch.where(passes, scores, ABSENT)
         return block_nms(boxes, scores, spec.iou_threshold, spec.max_detections, spec.num_classes)
 
-    def _suppress_present(self, scores: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
+    def _suppress_present(self, scores: Tensor, wanted: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
         """Decode only the classes that an image has, and put those on the NMS batch axis."""
         spec, classes, rows = self.spec, self.spec.num_classes, inputs[0].shape[1]
         # Class 0 always takes part, so that no tensor is empty.
-        present = (scores.unflatten(1, (rows, classes)).amax(1) > ABSENT) | (torch.arange(classes) == 0)
+        present = (wanted.float().sum(1) > 0) | (torch.arange(classes) == 0)
         found = nonzero(present)
         images, pairs = found[:, 0], found[:, 1:] + torch.arange(rows) * classes
         boxes, passes = self._decode(images, pairs, inputs)

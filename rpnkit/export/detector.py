@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from rpnkit.export.detections import SelectDetections
-from rpnkit.export.pooling import MultiLevelRoiAlign, PadRows, SampledRoiAlign, pack_all_rows, pack_rows
+from rpnkit.export.gpu_pooling import OperatorRoiAlign, SampledRoiAlign
+from rpnkit.export.pooling import MultiLevelRoiAlign
 from rpnkit.export.proposals import Proposals
+from rpnkit.export.ranking import differs_on_gpu
+from rpnkit.export.rows import PadRows, pack_all_rows, pack_rows
 from rpnkit.export.tracing import stage
 from rpnkit.reference import Detector, operations
 from rpnkit.spec import Backend, Step
@@ -50,13 +53,15 @@ def _tracing_backend(row_counts: Mapping[str, Any]) -> Backend[operations.Entry]
 def _roi_align(step: Step, rows: Any, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> Sequence[Tensor]:
     spec = step.spec
     features = [features[level] for level in spec.features]
-    bodies = {"": MultiLevelRoiAlign(spec), "_plain": SampledRoiAlign(spec)}
+    bodies = {"": MultiLevelRoiAlign(spec), "_cuda": OperatorRoiAlign(spec), "_plain": SampledRoiAlign(spec)}
     shape = (rows, features[0].shape[1], spec.output_size, spec.output_size)
     return stage(f"MultiLevelRoiAlign_{step.name}", bodies, [*features, boxes, counts], [(torch.float32, shape)])
 
 
 def _select_detections(step: Step, proposals: Tensor, *others: Tensor) -> Sequence[Tensor]:
-    bodies = {"": SelectDetections(step.spec), "_plain": SelectDetections(step.spec, plain=True)}
+    bodies = {"": SelectDetections(step.spec), "_plain": SelectDetections(step.spec, "plain")}
+    if differs_on_gpu(step.spec.max_detections, proposals.shape[1] * step.spec.num_classes):
+        bodies["_cuda"] = SelectDetections(step.spec, "cuda")
     rows = (proposals.shape[0], step.spec.max_detections)
     outputs = [(torch.float32, (*rows, 4)), (torch.float32, rows), (torch.int32, rows), (torch.int32, rows[:1])]
     return stage("SelectDetections", bodies, [proposals, *others], outputs)

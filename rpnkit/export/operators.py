@@ -1,4 +1,4 @@
-"""Ranking, NMS and indexing, each as the few standard ONNX operators that it needs. These run only when traced."""
+"""NMS and indexing, each as the few standard ONNX operators that it needs. These run only when traced."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,46 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ABSENT = -torch.inf  # the score of a dropped row: shapes stay fixed
-TENSORRT_MAX_K = 3840
+from rpnkit.export.ranking import ABSENT
 
-
-def pad_absent(scores: Tensor, count: Any) -> Tensor:
-    """`scores` [B, n] followed by `count` absent ones."""
-    return torch.cat([scores, scores.new_full((scores.shape[0], count), ABSENT)], 1)
-
-
-def top_k(scores: Tensor, k: int, plain: bool = False) -> tuple[Tensor, Tensor]:
-    """The best `k` of `scores` [B, n], which hold no NaN; the lower index wins a tie. n may be less than `k`.
-
-    Returns:
-        scores: [B, k], descending.
-        indices: [B, k]; 0 where the score is absent.
-    """
-    scores = pad_absent(scores, k)
-    per_round = TENSORRT_MAX_K if plain else k
-    rounds: list[Any] = []
-    for done in range(0, k, per_round):
-        if rounds:
-            scores = scores.scatter(1, rounds[-1].indices, torch.full_like(rounds[-1].values, ABSENT))
-        rounds.append(scores.topk(min(per_round, k - done)))
-    best, indices = (torch.cat(parts, 1) for parts in zip(*rounds, strict=True))
-    return best, indices * (best > ABSENT).long()
-
-
-def top_k_of_many(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`top_k` where n is far above `k`, in about half the time on a CPU.
-
-    ONNX Runtime starts a heap with the first k scores, and pays for each that it replaces. So those are made a
-    lower bound on the k-th score: k group maxima are k different scores.
-    """
-    groups = 3 * k + 1  # not a round number, so that a group is seldom one column of the grid
-    rows = scores.shape[1] // groups + 1
-    maxima = pad_absent(scores, rows * groups - scores.shape[1]).unflatten(1, (rows, groups)).amax(1)
-    bound = maxima.topk(k, sorted=False).values.amin(1, keepdim=True).clamp(max=1e30)
-    below = bound - (bound.abs() + 1) * 1e-6  # strictly, or it would win the ties
-    best, indices = torch.cat([below.expand(-1, k), scores], 1).topk(k)
-    return best, (indices - k) * (best > ABSENT).long()
+_ABSENT_PRIORITY = 0.5  # below every rank's, and above TensorRT's default floor of 0
 
 
 def divide(indices: Tensor, by: Tensor | int) -> Tensor:
@@ -75,18 +38,43 @@ def gather_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
     return boxes.gather(1, indices.unsqueeze(2).expand(-1, -1, 4))
 
 
+def inverse_permutation(order: Tensor) -> Tensor:
+    """Where each of 0 to n - 1 stands in `order` [n]."""
+    return order.scatter(0, order, torch.arange(order.shape[0]))
+
+
 def non_max_suppression(boxes: Tensor, scores: Tensor, threshold: float, cap: int, ordered: bool = False) -> Tensor:
     """`scores` [B, n], absent where `boxes` [B, n, 4] lose to NMS within their row, or come after `cap` winners.
 
-    If the rows are `ordered`, the operator is given the negated rank, so that no backend meets a tie.
+    If the rows are `ordered`, the operator is given their ranks, so that no backend meets a tie.
     """
-    priority, floor = scores, ABSENT
     if ordered:
-        floor = -1e9
-        priority = torch.where(scores > ABSENT, -torch.arange(scores.shape[1], dtype=torch.float32), 2 * floor)
+        return _keep_selected(boxes, scores, _by_rank(scores), threshold, cap, floor=(_ABSENT_PRIORITY + 1) / 2)
+    return _keep_selected(boxes, scores, scores, threshold, cap, floor=ABSENT)
+
+
+def non_max_suppression_on_gpu(boxes: Tensor, scores: Tensor, threshold: float, cap: int) -> Tensor:
+    """`non_max_suppression` of ordered rows, in which the absent boxes take part, after all the real ones.
+
+    So TensorRT never scatters by an empty selection, and the CUDA provider does not wait to count the real boxes.
+    """
+    return _keep_selected(boxes, scores, _by_rank(scores), threshold, cap, floor=None)
+
+
+def _by_rank(scores: Tensor) -> Tensor:
+    """Priorities from n down to 1 along each row of `scores` [B, n]."""
+    count = scores.shape[1]
+    return torch.where(scores > ABSENT, (count - torch.arange(count)).float(), _ABSENT_PRIORITY)
+
+
+def _keep_selected(
+    boxes: Tensor, scores: Tensor, priority: Tensor, threshold: float, cap: int, floor: float | None
+) -> Tensor:
+    """The operator takes the boxes whose `priority` is above `floor`, highest first."""
+    settings = [torch.tensor([value]) for value in (cap, threshold, floor) if value is not None]
     selected = torch.onnx.ops.symbolic(
         "NonMaxSuppression",
-        [boxes, priority.unsqueeze(1), torch.tensor([cap]), torch.tensor([threshold]), torch.tensor([floor])],
+        [boxes, priority.unsqueeze(1), *settings],
         dtype=torch.int64,
         shape=[nonzero(scores).shape[0], 3],  # only lends a fresh symbolic size; it is not in the graph
     )

@@ -1,51 +1,19 @@
-"""MultiLevelRoiAlign, and the packing of rows around the heads.
-
-The default bodies give the heads only the real rows. The plain ones give them all rows, so that no shape depends
-on the data.
-"""
+"""The body of MultiLevelRoiAlign for a CPU."""
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export.operators import as_size, divide, nonzero, reshape, size_table, take
+from rpnkit.export.operators import as_size, divide, inverse_permutation, reshape, size_table, take
+from rpnkit.export.rows import packed_positions
 from rpnkit.export.tracing import repeat
 from rpnkit.reference.pooling import assign_levels
-from rpnkit.reference.rows import real_rows
 from rpnkit.reference.sampling import Axis, axis_taps, box_axes
 from rpnkit.spec import RoiAlignSpec
-
-
-def packed_positions(counts: Tensor, size: int) -> Tensor:
-    """The flat positions of the real rows. Row 0 stands in if there is none, as heads refuse an empty batch."""
-    real = real_rows(counts, size).flatten()
-    stand_in = (torch.arange(real.shape[0]) == 0) & (counts.sum() == 0)
-    return nonzero(real | stand_in)[:, 0]
-
-
-def pack_rows(values: Tensor, counts: Tensor) -> Tensor:
-    return take(values.flatten(), packed_positions(counts, values.shape[1]))
-
-
-def pack_all_rows(values: Tensor, counts: Tensor) -> Tensor:
-    return values.flatten()
-
-
-class PadRows(nn.Module):
-    """Packed rows to [N, size, ...], zero padded."""
-
-    def __init__(self, size: int, plain: bool = False) -> None:
-        super().__init__()
-        self.size, self.plain = size, plain
-
-    def forward(self, packed: Tensor, counts: Tensor) -> Tensor:
-        real = real_rows(counts, self.size)
-        rank = torch.arange(real.numel()) if self.plain else real.flatten().long().cumsum(0) - 1
-        with_zeros = torch.cat([packed.new_zeros(1, *packed.shape[1:]), packed])
-        return take(with_zeros, (rank.reshape_as(real) + 1) * real.long())
 
 
 class _Taps(NamedTuple):
@@ -71,24 +39,27 @@ class MultiLevelRoiAlign(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         *features, boxes, counts = inputs
         bins, channels = self.spec.output_size, features[0].shape[1]
-        pixels, origin, *axes = _locate(self.spec, features, boxes, packed_positions(counts, boxes.shape[1]))
+        pixels, origin, *axes = locate(self.spec, features, boxes, packed_positions(counts, boxes.shape[1]))
         y, x = (self._taps(axis) for axis in axes)
 
-        # Boxes are pooled in chunks padded to one patch shape, so like shapes go together. A chunk stays in cache.
+        # 1. Boxes are pooled in chunks padded to one patch shape, so like shapes go together. A chunk stays in cache.
         count, chunk = origin.shape[0], _chunk_size(bins)
-        band = divide(y.length, 3)
-        snake = 1 - 2 * (band - 2 * divide(band, 2))
-        order = (band * 2**20 + snake * x.length).sort().indices
+        order = _by_shape(y.length, x.length)
         rounds = (count + chunk - 1) // chunk
         members = take(order, torch.arange(rounds * chunk).clamp(max=count - 1))
+
+        # 2. Work out which pixels each box reads, and their weights.
         begins = torch.arange(rounds) * chunk
         (rows, down, y_ends), (columns, across, x_ends) = (_tables(taps, members, begins, chunk) for taps in (y, x))
         rows = take(origin, members).unsqueeze(1) + rows * take(axes[1].extent.long(), members).unsqueeze(1)
         tables = [rows.unsqueeze(2), columns.unsqueeze(1), down, across.unsqueeze(1)]
         bounds = [torch.stack([begins, torch.zeros_like(begins)], 1), y_ends, x_ends]
+
+        # 3. Pool a chunk in each round, and put the rows back in their order.
         stacked = [(torch.float32, (rounds, chunk, channels, bins * bins))]
-        _, pooled = repeat(partial(_pool_chunk, chunk), [torch.tensor(0)], [pixels, *tables, *bounds], stacked)
-        return take(pooled.reshape(-1, channels, bins, bins), order.scatter(0, order, torch.arange(count)))
+        fixed, trips = [pixels, *tables, *bounds], torch.full((), rounds, dtype=torch.int64)
+        _, pooled = repeat(partial(_pool_chunk, chunk), [torch.tensor(0)], fixed, stacked, rounds=trips)
+        return take(pooled.reshape(-1, channels, bins, bins), inverse_permutation(order))
 
     def _taps(self, axis: Axis) -> _Taps:
         samples = self.spec.sampling_ratio or as_size(axis.samples.amax(0).long())
@@ -96,6 +67,14 @@ class MultiLevelRoiAlign(nn.Module):
         first = taps[:, 0, 0]
         offsets = taps - first[:, None, None]
         return _Taps(first, offsets.flatten(1).float().amax(1).long() + 1, offsets, weights)
+
+
+def _by_shape(heights: Tensor, widths: Tensor) -> Tensor:
+    """An order in which neighbours have like shapes: by bands of height, and by width within a band."""
+    band = divide(heights, 3)
+    # Every other band runs from wide to narrow, so that the width does not jump where two bands meet.
+    is_even = band == 2 * divide(band, 2)
+    return (band * 2**20 + torch.where(is_even, widths, -widths)).sort().indices
 
 
 def _chunk_size(bins: int) -> int:
@@ -132,45 +111,16 @@ def _pool_chunk(chunk: int, done: Tensor, pixels: Tensor, *inputs: Tensor) -> tu
     return done < bounds[0].shape[0], done, pooled.flatten(1, 2).transpose(1, 2)
 
 
-class SampledRoiAlign(nn.Module):
-    """`MultiLevelRoiAlign` for all N * R rows with fixed shapes: a loop adds one sample of every bin at a time."""
-
-    def __init__(self, spec: RoiAlignSpec) -> None:
-        super().__init__()
-        self.spec = spec
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        *features, boxes, _ = inputs
-        bins, rows = self.spec.output_size, boxes.shape[0] * boxes.shape[1]
-        pixels, origin, y, x = _locate(self.spec, features, boxes, torch.arange(rows))
-        total = pixels.new_zeros(rows, bins, bins, pixels.shape[1])
-        _, total = repeat(self._add_sample, [torch.tensor(0.0), total], [pixels, origin, torch.stack([*y, *x])])
-        return total.permute(0, 3, 1, 2)
-
-    def _add_sample(
-        self, number: Tensor, total: Tensor, pixels: Tensor, origin: Tensor, axes: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        y, x = (Axis(*half.unbind(0)) for half in axes.split(4))
-        across = x.samples.clamp(min=1).unsqueeze(1)
-        sample_y = ((number + 0.5) / across).floor()
-        rows, down = axis_taps(y, self.spec.output_size, sample_y)
-        columns, along = axis_taps(x, self.spec.output_size, number - sample_y * across)
-        starts = origin[:, None, None] + rows * x.extent.long()[:, None, None]
-        for i in range(2):
-            for j in range(2):
-                weight = down[:, :, i, None] * along[:, None, :, j]
-                total = total + weight.unsqueeze(3) * take(pixels, starts[:, :, i, None] + columns[:, None, :, j])
-        return number + 1 < (y.samples * x.samples).amax(0), number + 1, total
-
-
-def _locate(
+def locate(
     spec: RoiAlignSpec, features: Sequence[Tensor], boxes: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor, Axis, Axis]:
     """Every level's pixels as rows [n, C]; and for the boxes at `positions`, their map's first row and their axes."""
-    pixels = torch.cat([t.flatten(2).transpose(1, 2) for t in features], 1)
-    grids = size_table([t.shape[2:] for t in features])
-    areas = grids[:, 0] * grids[:, 1]
+    # Read only through this transpose, which ONNX Runtime cancels if the network has its channels last.
+    maps = [t.permute(0, 2, 3, 1) for t in features]
+    pixels = torch.cat([t.flatten(1, 2) for t in maps], 1)
+    grids = size_table([t.shape[1:3] for t in maps])
+    first_rows = size_table([[0, *accumulate(t.shape[1] * t.shape[2] for t in maps[:-1])]])[0]
     chosen = take(boxes.flatten(0, 1), positions)
     levels = assign_levels(spec, chosen)
-    origin = divide(positions, boxes.shape[1]) * pixels.shape[1] + take(areas.cumsum(0) - areas, levels)
+    origin = divide(positions, boxes.shape[1]) * pixels.shape[1] + take(first_rows, levels)
     return pixels.flatten(0, 1), origin, *box_axes(spec, chosen, levels, grids)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from rpnkit import reference
-from rpnkit.export.candidates import SelectCandidates, candidates_per_level
-from rpnkit.export.operators import TENSORRT_MAX_K
-from rpnkit.export.suppression import MergeLevels, SuppressLevels
+from rpnkit.export.candidates import SelectCandidates, candidates_per_level, needs_gpu_body
+from rpnkit.export.ranking import differs_on_gpu
+from rpnkit.export.suppression import MergeLevels, SuppressLevels, usual_candidates
 from rpnkit.export.tracing import Body, stage
 from rpnkit.spec import ProposalSpec
 
@@ -40,22 +40,20 @@ class Proposals(nn.Module):
         batch, size, single = image_sizes.shape[0], spec.output_size, torch.float32
         rows = (batch, spec.levels, candidates_per_level(spec, objectness))
 
-        select: dict[str, Body] = {"": SelectCandidates(spec), "_plain": SelectCandidates(spec, plain=True)}
-        if (spec.top_k or 0) <= TENSORRT_MAX_K:
-            del select["_plain"]
+        select: dict[str, Body] = {"": SelectCandidates(spec)}
+        if needs_gpu_body(spec):
+            select["_gpu"] = SelectCandidates(spec, gpu=True)
         names = ["candidate_boxes", "candidate_logits"]
         boxes, logits = stage("SelectCandidates", select, inputs, [(single, (*rows, 4)), (single, rows)], names)
 
-        suppress = {
-            "": SuppressLevels(spec),
-            "_native": SuppressLevels(spec, "native"),
-            "_plain": SuppressLevels(spec, "plain"),
-        }
+        suppress = {"": SuppressLevels(spec)}
+        if spec.iou_threshold is not None:
+            suppress |= {"_native": SuppressLevels(spec, "native"), "_plain": SuppressLevels(spec, "plain")}
         (kept,) = stage("SuppressLevels", suppress, [boxes, logits], [(single, rows)], ["kept_logits"])
 
-        merge = {"": MergeLevels(spec), "_plain": MergeLevels(spec, plain=True)}
-        if size <= TENSORRT_MAX_K:
-            del merge["_plain"]
+        merge = {"": MergeLevels(spec)}
+        if differs_on_gpu(size, usual_candidates(spec)):
+            merge["_gpu"] = MergeLevels(spec, gpu=True)
         outputs = [(single, (batch, size, 4)), (single, (batch, size)), (torch.int32, (batch,))]
         boxes, scores, counts = stage("MergeLevels", merge, [boxes, kept], outputs)
         return boxes, scores, counts

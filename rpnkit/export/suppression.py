@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from rpnkit.export.block_nms import block_nms
-from rpnkit.export.operators import ABSENT, gather_boxes, non_max_suppression, pad_absent, top_k
+from rpnkit.export.candidates import usual_anchors
+from rpnkit.export.operators import gather_boxes, non_max_suppression, non_max_suppression_on_gpu
+from rpnkit.export.ranking import ABSENT, pad_absent, top_k, top_k_on_gpu
 from rpnkit.export.tracing import is_tracing, repeat
 from rpnkit.reference.boxes import with_iou_offset
 from rpnkit.spec import ProposalSpec
@@ -20,7 +22,8 @@ _MARGIN = 1.18  # reading too little costs a whole further pass
 class SuppressLevels(nn.Module):
     """Boxes [N, L, K, 4] and logits [N, L, K] to those logits, absent where suppressed or past the level's cap.
 
-    "native" is one NonMaxSuppression and "plain" uses none. "cut" also drops what cannot reach the output.
+    "cut" is for a CPU, and skips what cannot reach the output. On a GPU, "native" is one NonMaxSuppression, and
+    "plain" uses none.
     """
 
     def __init__(self, spec: ProposalSpec, method: Literal["cut", "native", "plain"] = "cut") -> None:
@@ -34,6 +37,9 @@ class SuppressLevels(nn.Module):
         boxes = with_iou_offset(boxes.flatten(0, 1), spec.rules.iou_offset)
         if self.method == "plain":
             return block_nms(boxes, logits.flatten(0, 1), spec.iou_threshold, spec.level_cap).reshape_as(logits)
+        if self.method == "native" and spec.top_k:
+            kept = non_max_suppression_on_gpu(boxes, logits.flatten(0, 1), spec.iou_threshold, spec.level_cap)
+            return kept.reshape_as(logits)
         # With one level, the operator already stops at the cap.
         if self.method == "native" or spec.levels == 1 or not is_tracing():
             return self._suppress(boxes, logits)
@@ -66,15 +72,21 @@ class SuppressLevels(nn.Module):
         return short.float().sum() > 0.5, read, kept
 
 
+def usual_candidates(spec: ProposalSpec) -> float:
+    """How many rows all levels together have in a photo of the usual size."""
+    return spec.levels * (spec.top_k or max(usual_anchors(spec)))
+
+
 class MergeLevels(nn.Module):
     """Boxes [N, L, K, 4] and the surviving logits [N, L, K] to the padded boxes, scores and counts."""
 
-    def __init__(self, spec: ProposalSpec, plain: bool = False) -> None:
+    def __init__(self, spec: ProposalSpec, gpu: bool = False) -> None:
         super().__init__()
-        self.spec, self.plain = spec, plain
+        self.spec, self.gpu = spec, gpu
 
     def forward(self, boxes: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        best, indices = top_k(logits.flatten(1), self.spec.output_size, self.plain)
+        logits, size = logits.flatten(1), self.spec.output_size
+        best, indices = top_k_on_gpu(logits, size, usual_candidates(self.spec)) if self.gpu else top_k(logits, size)
         real = best > ABSENT
         boxes = torch.where(real.unsqueeze(2), gather_boxes(boxes.flatten(1, 2), indices), 0.0)
         # Written out, because ONNX Runtime's Sigmoid is an approximation that is not monotonic.

@@ -1,17 +1,17 @@
-"""Each body of the second stage, traced alone and held to the reference."""
+"""Each body of the second stage, traced alone and held to the reference under the CUDA provider's operators."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 import torch
 
 from rpnkit import reference
 from rpnkit.export.detections import SelectDetections
-from rpnkit.export.pooling import MultiLevelRoiAlign, SampledRoiAlign
+from rpnkit.export.gpu_pooling import OperatorRoiAlign, SampledRoiAlign
+from rpnkit.export.pooling import MultiLevelRoiAlign
 from rpnkit.export.tracing import trace
 from rpnkit.reference.rows import real_rows
 from rpnkit.spec import DetectionSpec, RoiAlignSpec
-from support.models import session
+from support.cuda_provider import emulated_session
 
 slow = pytest.mark.slow
 
@@ -19,7 +19,7 @@ slow = pytest.mark.slow
 def runner(body, example):
     """`body` in ONNX Runtime, with a dynamic batch and dynamic grids."""
     model = trace(body, [(t, (0, 2, 3) if t.ndim == 4 else (0,)) for t in example])
-    names, loaded = [value.name for value in model.graph.inputs], session(ir.to_proto(model).SerializeToString())
+    names, loaded = [value.name for value in model.graph.inputs], emulated_session(model, ties=False)
     return lambda inputs: loaded.run(None, {name: t.numpy() for name, t in zip(names, inputs, strict=True)})
 
 
@@ -36,7 +36,7 @@ def pooling_inputs(counts, height, width):
     return [*features, random_boxes(len(counts), 50, height, width), torch.tensor(counts, dtype=torch.int32)]
 
 
-@pytest.mark.parametrize("body", [MultiLevelRoiAlign, pytest.param(SampledRoiAlign, marks=slow)])
+@pytest.mark.parametrize("body", [MultiLevelRoiAlign, OperatorRoiAlign, pytest.param(SampledRoiAlign, marks=slow)])
 @pytest.mark.parametrize(
     ("dialect", "sampling", "aligned"), [("torchvision", 2, False), pytest.param("detectron2", 0, True, marks=slow)]
 )
@@ -62,16 +62,17 @@ def test_pooling_is_torchvisions_roi_align(body, dialect, sampling, aligned):
 
 
 def detection_inputs(spec, counts, spread):
+    """With 80 classes, 240 proposals make more pairs than a GPU ranks at once."""
     batch, groups = len(counts), 1 if spec.class_agnostic_boxes else spec.num_classes + spec.first_label
-    proposals = random_boxes(batch, 12, 300, 400).repeat(1, 10, 1)
-    proposals += torch.rand(batch, 120, 4).sort().values  # sorted, since the first stage never inverts a box
-    logits, deltas = spread * torch.randn(batch, 120, spec.num_classes + 1), torch.randn(batch, 120, 4 * groups)
+    proposals = random_boxes(batch, 12, 300, 400).repeat(1, 20, 1)
+    proposals += torch.rand(batch, 240, 4).sort().values  # sorted, since the first stage never inverts a box
+    logits, deltas = spread * torch.randn(batch, 240, spec.num_classes + 1), torch.randn(batch, 240, 4 * groups)
     deltas[:, 5], logits[:, 7, 0] = torch.nan, torch.nan
     sizes = torch.tensor([[300 - 20 * n, 400] for n in range(batch)], dtype=torch.int32)
     return [proposals, torch.tensor(counts, dtype=torch.int32), logits, deltas, sizes]
 
 
-@pytest.mark.parametrize("plain", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("method", ["cpu", pytest.param("cuda", marks=slow), pytest.param("plain", marks=slow)])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -83,11 +84,11 @@ def detection_inputs(spec, counts, spread):
     ],
     ids=lambda settings: f"{settings['num_classes']}-classes",
 )
-def test_detections_are_exact_for_any_number_of_classes(settings, plain):
+def test_detections_are_exact_for_any_number_of_classes(settings, method):
     torch.manual_seed(0)
     spec = DetectionSpec(**settings)
-    run = runner(SelectDetections(spec, plain), detection_inputs(spec, [120, 120], 1))
-    for counts, spread in [([120, 0, 33], 3), ([0], 3), ([120], 0)]:  # a spread of 0 ties every score
+    run = runner(SelectDetections(spec, method), detection_inputs(spec, [240, 240], 1))
+    for counts, spread in [([240, 0, 33], 3), ([0], 3), ([1], 3), ([240], 0)]:  # a spread of 0 ties every score
         inputs = detection_inputs(spec, counts, spread)
         (boxes, scores, labels, found), expected = run(inputs), reference.select_detections(spec, *inputs)
         np.testing.assert_array_equal(found, expected[3])

@@ -2,19 +2,29 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
 from rpnkit.cli.console import note, track
-from rpnkit.cli.options import Device, ModelArgument
+from rpnkit.cli.options import BitDepth, Device, MinScore, ModelArgument
 from rpnkit.errors import InputError
 from rpnkit.files import check_outputs
 
 _LOCAL = "local"
+
+
+class _Options(TypedDict):
+    """What is done to each photo, here or on Ray."""
+
+    batch_size: int | None
+    draw: str | None
+    min_score: float | None
+    bit_depth: int | None
 
 
 class RunCommand(TyperCommand):
@@ -36,43 +46,44 @@ def run(
         int | None, Option("--batch-size", metavar="N", min=1, help="Changes the speed only, never the results.")
     ] = None,
     draw: Annotated[str | None, Option("--draw", metavar="DIR", help="Also draw each photo's detections.")] = None,
+    min_score: MinScore = None,
+    bit_depth: BitDepth = None,
     device: Device = None,
     ray: Annotated[
         str | None, Option("--ray", metavar="[ADDRESS]", help="Spread the work over Ray: a local one, or that cluster.")
     ] = None,
 ) -> None:
     """Detect objects in photos, and write COCO results."""
+    options = _Options(batch_size=batch_size, draw=draw, min_score=min_score, bit_depth=bit_depth)
     if ray is None:
-        failures = _run_here(model, paths, output, batch_size, draw, device)
+        failures = _run_here(model, paths, output, options, device)
     else:
-        failures = _run_on_ray(model, paths, output, batch_size, draw, device, None if ray == _LOCAL else ray)
+        failures = _run_on_ray(model, paths, output, options, device, None if ray == _LOCAL else ray)
     if failures:
         note(f"Error: {failures:,} photo(s), named above, have no results. The others' are in {output}.")
         raise Exit(2)
 
 
-def _run_here(
-    path: Path, paths: list[str], output: str, batch_size: int | None, draw: str | None, device: str | None
-) -> int:
+def _run_here(path: Path, paths: list[str], output: str, options: _Options, device: str | None) -> int:
     from rpnkit.runtime.formats.sidecar import sidecar_path
     from rpnkit.runtime.jobs.drawing import drawing_path
     from rpnkit.runtime.jobs.pipeline import detect_photos, load_for_photos
-    from rpnkit.runtime.jobs.results import Row, sharing_an_id, write_results
+    from rpnkit.runtime.jobs.results import Row, image_ids, write_results
     from rpnkit.runtime.photos import find_photos
 
     if uri := next((word for word in (*paths, output) if "://" in word), None):
         raise InputError(f"{uri} is not on this machine. Add --ray, which reads and writes such paths.")
-    photos = find_photos(paths)
+    photos, draw = find_photos(paths), options["draw"]
+    ids = image_ids([photo.name for photo in photos])
+    photos = [replace(photo, image_id=image_id) for photo, image_id in zip(photos, ids, strict=True)]
     drawings = [drawing_path(draw, photo.name) for photo in photos] if draw is not None else []
     files = (photo.path for photo in photos if isinstance(photo.path, Path))
     check_outputs([output, *drawings], [path, sidecar_path(path), *files])
-    if pair := sharing_an_id(photo.name for photo in photos):
-        note(f"Warning: {' and '.join(pair)} get the same image_id. Tell their results apart by file_name.")
     failures = 0
 
     def rows() -> Iterator[list[Row]]:
         nonlocal failures
-        for result in track(detect_photos(model, photos, batch_size=batch_size, draw=draw), "Detecting", len(photos)):
+        for result in track(detect_photos(model, photos, **options), "Detecting", len(photos)):
             if result.error:
                 note(result.error)
                 failures += 1
@@ -91,13 +102,7 @@ def _run_here(
 
 
 def _run_on_ray(
-    model: Path,
-    paths: list[str],
-    output: str,
-    batch_size: int | None,
-    draw: str | None,
-    device: str | None,
-    address: str | None,
+    model: Path, paths: list[str], output: str, options: _Options, device: str | None, address: str | None
 ) -> int:
     from rpnkit.runtime.scale_out.job import run_on_ray
 
@@ -109,9 +114,8 @@ def _run_on_ray(
         output,
         address=address,
         device=device,
-        batch_size=batch_size,
-        draw=draw,
         progress=lambda done, total: note(f"{done:,} of {total:,} shards done"),
+        **options,
     )
     for error in summary.errors:
         note(error)

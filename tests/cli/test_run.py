@@ -1,7 +1,6 @@
 import json
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,8 +13,9 @@ from pycocotools.coco import COCO
 
 from rpnkit.runtime import load
 from rpnkit.runtime.photos import read_photo
-from support.cases import shared, small_spec
-from support.models import exported, exported_detector
+from support import seeded
+from support.cases import small_spec
+from support.models import exported, exported_seeded
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.runtime.specs import detector_spec, toy_detector
 
@@ -47,8 +47,8 @@ def test_rows_are_coco_results_in_the_photos_own_pixels_and_need_no_torch(tmp_pa
     result = rpnkit_process("run", *arguments, without=["torch", "onnx", "onnx_ir"])
     assert (result.status, result.err) == (0, "") and "2 detections in 3 photo(s)" in result.out
     first, second = json.loads((tmp_path / "new/results.json").read_text())
-    assert list(first) == ["image_id", "file_name", "category_id", "bbox", "score", "segmentation"]
-    assert [first[key] for key in list(first)[:4]] == [42, "000042.jpg", 18, [80, 48, 160, 96]]
+    assert list(first) == ["image_id", "file_name", "category_id", "category_name", "bbox", "score", "segmentation"]
+    assert [first[key] for key in list(first)[:5]] == [42, "000042.jpg", 18, "dog", [80, 48, 160, 96]]
     assert first["segmentation"]["size"] == [192, 320]
     assert second["image_id"] == second["file_name"] == "sub folder/café.PNG"
 
@@ -68,17 +68,30 @@ def test_unreadable_photos_are_named_and_the_others_are_written_in_order(toy, tm
     np.testing.assert_allclose([row["score"] for row in rows], alone, atol=1e-5)  # the toy's sum, in another order
 
 
-def test_two_files_with_one_stem_each_get_results_and_a_picture(toy, tmp_path):
-    for name in ("1.png", "1.jpg", "more/1.jpg"):
+def test_two_files_with_one_stem_each_get_an_id_and_a_picture(toy, tmp_path):
+    for name in ("1.png", "1.jpg", "more/1.jpg", "more/2.jpg"):
         save(tmp_path / "photos" / name)
     result = rpnkit("run", toy, tmp_path / "photos", "-o", tmp_path / "out.json", "--draw", tmp_path / "drawn")
-    assert result.status == 0 and "1.jpg and 1.png get the same image_id" in result.err
+    assert (result.status, result.err) == (0, "")
     rows = json.loads((tmp_path / "out.json").read_text())
-    assert [row["file_name"] for row in rows] == ["1.jpg", "1.png", "more/1.jpg"]
+    assert [row["image_id"] for row in rows] == ["1.jpg", "1.png", "more/1.jpg", 2]
     for name in ("1.jpg", "1.png.jpg", "more/1.jpg"):
         picture = read_photo(tmp_path / "drawn" / name).astype(int)
         colour = np.ptp(picture, axis=2)  # the photo is grey
         assert picture.shape == (48, 64, 3) and colour[30, 32] > 30 and colour[44, 4] < 8
+
+
+def test_min_score_and_bit_depth_reach_every_photo(toy, tmp_path):
+    save(tmp_path / "photos/1.png", 130)
+    save(tmp_path / "photos/2.png", 204)
+    Image.fromarray(np.full((48, 64), 3276, np.uint16)).save(tmp_path / "photos/3.png")  # 204 in 12 bits
+    arguments = "run", toy, tmp_path / "photos", "-o", tmp_path / "out.json"
+    result = rpnkit(*arguments)
+    assert result.status == 2 and "3.png" in result.err and "--bit-depth" in result.err
+    assert [row["image_id"] for row in json.loads((tmp_path / "out.json").read_text())] == [1, 2]
+    assert rpnkit(*arguments, "--bit-depth", 12, "--min-score", 0.7).status == 0
+    second, third = json.loads((tmp_path / "out.json").read_text())
+    assert (second["image_id"], third["image_id"], third["score"]) == (2, 3, second["score"])
 
 
 def test_wrong_arguments_are_named_and_no_input_is_overwritten(toy, tmp_path):
@@ -96,6 +109,7 @@ def test_wrong_arguments_are_named_and_no_input_is_overwritten(toy, tmp_path):
         ([toy, "--ray", photo.parent, photo, "-o", out], "Put --ray after the photos"),
         ([toy, photo, "-o", out, "--device", "cuda:99"], "cuda:99"),
         ([toy, photo, "-o", out, "--batch-size", 2000], "1 to 1024"),
+        ([toy, photo, "-o", out, "--min-score", 50], "50"),
         ([exported(small_spec()), photo, "-o", out], "takes RPN head outputs"),
     ):
         result = rpnkit("run", *arguments)
@@ -145,15 +159,14 @@ def test_memory_is_flat_from_200_photos_to_2000(toy, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
-def test_a_real_detectors_results_load_in_pycocotools(tmp_path):
-    truth = COCO(shared("coco/instances.json"))
-    for image in truth.dataset["images"][:2]:
-        shutil.copy(shared("coco/images") / image["file_name"], tmp_path)
-    assert rpnkit("run", exported_detector(), tmp_path, "-o", tmp_path / "out.json").status == 0
+def test_a_detectors_results_load_in_pycocotools(tmp_path):
+    paths, truth = seeded.write_photos(tmp_path, 2), COCO()
+    images = [{"id": n + 1, "height": height, "width": width} for n, (height, width) in enumerate(seeded.SIZES[:2])]
+    truth.dataset = {"info": {}, "images": images, "categories": [], "annotations": []}
+    truth.createIndex()
+    assert rpnkit("run", exported_seeded(), tmp_path, "-o", tmp_path / "out.json").status == 0
     results = truth.loadRes(str(tmp_path / "out.json"))
-    assert set(results.imgToAnns) == {image["id"] for image in truth.dataset["images"][:2]}
-    image = truth.dataset["images"][0]
-    with load(exported_detector(), threads=1) as model:
-        [found] = model.detect([read_photo(tmp_path / image["file_name"])])
-    masks = [results.annToMask(row) for row in results.imgToAnns[image["id"]]]
-    np.testing.assert_array_equal(masks, found.full_masks())
+    assert set(results.imgToAnns) == {1, 2}
+    with load(exported_seeded(), threads=1) as model:
+        [found] = model.detect([read_photo(paths[0])])
+    np.testing.assert_array_equal([results.annToMask(row) for row in results.imgToAnns[1]], found.full_masks())

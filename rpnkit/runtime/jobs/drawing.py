@@ -31,7 +31,7 @@ def draw_detections(spec: ModelSpec, photo: Pixels, detections: Detections) -> P
         x1, y1, x2, y2 = detections.boxes[index].tolist()
         label = int(detections.labels[index])
         pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=_colour(label), width=line)
-        text, corner = f"{_class_name(spec, label)} {detections.scores[index]:.2f}".strip(), (x1 + line, y1 + line)
+        text, corner = _caption(spec, detections, index), (x1 + line, y1 + line)
         right, bottom = pen.textbbox(corner, text, font)[2:]
         pen.rectangle((x1, y1, right + line, bottom + line), fill=_colour(label))
         pen.text(corner, text, "black", font)
@@ -48,10 +48,11 @@ def save_drawing(path: StrPath, pixels: Pixels) -> None:
         Image.fromarray(pixels).save(scratch, "JPEG", quality=90)
 
 
-def _class_name(spec: ModelSpec, label: int) -> str:
+def _caption(spec: ModelSpec, detections: Detections, index: int) -> str:
+    score = f"{detections.scores[index]:.2f}"
     if spec.detections is None:
-        return ""
-    return spec.class_names[label - spec.detections.first_label][:60] if spec.class_names else str(label)
+        return score
+    return f"{detections.names[index][:60] if detections.names else detections.labels[index]} {score}"
 
 
 def _colour(label: int) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """Detections as COCO results."""
 
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -15,25 +16,20 @@ from rpnkit.spec import ModelSpec
 Row = dict[str, Any]
 
 
-def image_id(file_name: str) -> int | str:
-    """The file's stem as a number, where it is one, and otherwise its name."""
-    stem = PurePosixPath(file_name).stem
-    return int(stem) if stem.isascii() and stem.isdigit() else file_name
+def image_ids(file_names: Sequence[str]) -> list[int | str]:
+    """A different id for each: the stem as a number, where it is one that no other has, and otherwise the name."""
+    stems = (PurePosixPath(name).stem for name in file_names)
+    numbers = [int(stem) if stem.isascii() and stem.isdigit() else None for stem in stems]
+    uses = Counter(numbers)
+    return [
+        name if number is None or uses[number] > 1 else number for name, number in zip(file_names, numbers, strict=True)
+    ]
 
 
-def sharing_an_id(file_names: Iterable[str]) -> tuple[str, str] | None:
-    """The first two photos that get one `image_id`, such as `day/1.jpg` and `night/1.jpg`."""
-    first: dict[int | str, str] = {}
-    for name in file_names:
-        if (other := first.setdefault(image_id(name), name)) != name:
-            return other, name
-    return None
-
-
-def coco_rows(spec: ModelSpec, detections: Detections, file_name: str) -> list[Row]:
+def coco_rows(spec: ModelSpec, detections: Detections, file_name: str, image_id: int | str | None = None) -> list[Row]:
     """A row for each detection; `bbox` is x, y, width and height in the photo's pixels."""
     if not all(
-        np.isfinite(a).all() for a in (detections.boxes, detections.scores, detections.box_masks) if a is not None
+        np.isfinite(array).all() for array in (detections.boxes, detections.scores, *detections.extras.values())
     ):
         raise InputError(f"The model returned NaN or Inf for {file_name}. If it is fp16, export it as fp32.")
     categories = detections.labels.tolist()
@@ -41,14 +37,13 @@ def coco_rows(spec: ModelSpec, detections: Detections, file_name: str) -> list[R
         categories = [spec.category_ids[label - spec.detections.first_label] for label in categories]
     boxes = detections.boxes.astype(np.float64)
     boxes[:, 2:] -= boxes[:, :2]
-    photo = {"image_id": image_id(file_name), "file_name": file_name}
-    rows = [
-        {**photo, "category_id": category, "bbox": box, "score": score}
-        for category, box, score in zip(categories, boxes.round(4).tolist(), detections.scores.tolist(), strict=True)
-    ]
-    if detections.box_masks is not None:
-        for row, mask in zip(rows, detections.rles(), strict=True):
-            row["segmentation"] = mask
+    photo = {"image_id": image_ids([file_name])[0] if image_id is None else image_id, "file_name": file_name}
+    rows = []
+    for index, (box, score) in enumerate(zip(boxes.round(4).tolist(), detections.scores.tolist(), strict=True)):
+        row = photo | {"category_id": categories[index]}
+        if detections.names is not None:
+            row["category_name"] = detections.names[index]
+        rows.append(row | {"bbox": box, "score": score} | detections.coco_fields(index))
     return rows
 
 

@@ -1,6 +1,7 @@
 """`run` on Ray Data: a pool of actors, each with one loaded model, that write sharded results."""
 
 import hashlib
+import io
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -11,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from rpnkit.errors import InputError, RequirementError, RpnkitError, require
 from rpnkit.files import StrPath, refuse_overwriting
+from rpnkit.runtime.faults import is_out_of_memory
 from rpnkit.runtime.formats.sidecar import is_engine, sidecar_path
 from rpnkit.runtime.jobs.drawing import drawing_path
 from rpnkit.runtime.jobs.pipeline import detect_photos
 from rpnkit.runtime.jobs.results import Row, write_results
 from rpnkit.runtime.model import Model, gpu_index, load, read_spec
 from rpnkit.runtime.photos import Photo
+from rpnkit.runtime.photos.depth import check_bit_depth
+from rpnkit.runtime.postprocessing import check_min_score
 from rpnkit.runtime.preprocessing import recipe_of
 
 if TYPE_CHECKING:
@@ -37,7 +41,9 @@ class _Job:
     files: Any  # a reference to the model's files by name, the model first: the nodes need no copy of their own
     device: str
     batch_size: int | None
-    draw: Path | None
+    draw: str | None
+    min_score: float | None
+    bit_depth: int | None
     folder: "ShardFolder"
 
 
@@ -51,6 +57,8 @@ def run_on_ray(
     batch_size: int | None = None,
     workers: int | None = None,
     draw: StrPath | None = None,
+    min_score: float | None = None,
+    bit_depth: int | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> RaySummary:
     """Write COCO results to `output_dir`/part-N.json, skipping the shards that an earlier call finished.
@@ -65,9 +73,12 @@ def run_on_ray(
     require("ray", "ray", "Running on Ray")
     require("pyarrow", "ray", "Running on Ray")
     from rpnkit.runtime.scale_out.cluster import cluster
-    from rpnkit.runtime.scale_out.shards import ShardFolder, list_photos, resolve
+    from rpnkit.runtime.scale_out.locations import list_photos, resolve
+    from rpnkit.runtime.scale_out.shards import ShardFolder
 
     recipe_of(read_spec(model_path))
+    check_min_score(min_score)
+    check_bit_depth(bit_depth)
     if device is not None and gpu_index(model_path, device):
         raise InputError(f"Ray gives each worker its own GPU, so the device must be cpu or cuda, not {device}.")
     if workers is not None and workers < 1:
@@ -77,7 +88,9 @@ def run_on_ray(
     photos, folder = list_photos([str(path) for path in paths]), ShardFolder(*resolve(str(output_dir)))
     if draw is not None:
         refuse_overwriting((drawing_path(draw, photo.name) for photo in photos), (photo.path for photo in photos))
-    shards = folder.start(hashlib.sha256(files[model.name]).hexdigest(), photos)
+    drawings = None if draw is None else str(Path(draw).resolve())
+    options = {"--min-score": min_score, "--bit-depth": bit_depth, "--draw": drawings}
+    shards = folder.start(hashlib.sha256(b"".join(files.values())).hexdigest(), photos, options)
     waiting, detections = folder.unfinished(len(shards)), 0
     resumed = len(shards) - len(waiting)
     try:
@@ -86,7 +99,7 @@ def run_on_ray(
 
             with cluster(address):
                 device, workers = _placement(ray.cluster_resources(), model, device, workers, fixed=address is None)
-                job = _Job(ray.put(files), device, batch_size, None if draw is None else Path(draw).absolute(), folder)
+                job = _Job(ray.put(files), device, batch_size, drawings, min_score, bit_depth, folder)
                 tasks = [{"index": index, "photos": pickle.dumps(shards[index])} for index in waiting]
                 for finished, count in enumerate(_execute(job, tasks, min(workers, len(tasks))), resumed + 1):
                     detections += count
@@ -128,9 +141,11 @@ def _execute(job: _Job, tasks: list[dict[str, Any]], workers: int) -> Iterator[i
     try:
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
             if failure := batch["failure"][0]:
-                raise RpnkitError(f"On a Ray worker: {failure}")
+                raise RpnkitError(
+                    f"On a Ray worker: {failure}\nThe finished shards are kept, and the same command resumes."
+                )
             yield int(batch["detections"][0])
-    except ray.exceptions.RayActorError as error:
+    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
         raise RequirementError(
             f"Ray's workers keep dying, as when memory runs out. Run this again to resume. {error}"
         ) from error
@@ -148,6 +163,10 @@ class _Worker:
             return {"detections": self._run_shard(self.model, task), "failure": ""}
         except (RpnkitError, OSError) as error:
             return {"detections": 0, "failure": str(error)}
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return {"detections": 0, "failure": "Memory ran out. Free some, or use fewer workers."}
 
     def _load(self) -> Model:
         import ray
@@ -159,23 +178,35 @@ class _Worker:
             return load(Path(scratch, next(iter(files))), self.job.device, threads=1)
 
     def _run_shard(self, model: Model, task: dict[str, Any]) -> int:
-        job, index, errors = self.job, int(task["index"]), list[str]()
+        job, index = self.job, int(task["index"])
+        errors: list[str] = []
+        digests: list[bytes] = []
         job.folder.begin(index)
 
         def photos() -> Iterator[Photo]:
             for located in pickle.loads(task["photos"]):
-                try:
-                    yield located.open()
-                except (FileNotFoundError, PermissionError) as error:  # any other may pass, so it stops the job
-                    errors.append(f"Cannot read {located.name}: {error}")
+                fetched = located.fetch()
+                digests.append(fetched.digest())
+                if fetched.error:
+                    errors.append(fetched.error)
+                else:
+                    yield Photo(io.BytesIO(fetched.content), located.name, located.image_id)
 
         def rows() -> Iterator[list[Row]]:
-            threads = 1 if job.device == "cpu" else None  # a GPU needs several to keep it fed
-            for result in detect_photos(model, photos(), batch_size=job.batch_size, workers=threads, draw=job.draw):
+            results = detect_photos(
+                model,
+                photos(),
+                batch_size=job.batch_size,
+                workers=1 if job.device == "cpu" else None,  # a GPU needs several to keep it fed
+                draw=job.draw,
+                min_score=job.min_score,
+                bit_depth=job.bit_depth,
+            )
+            for result in results:
                 errors.extend(filter(None, [result.error]))
                 yield result.rows
 
         with TemporaryDirectory() as scratch:
             count = write_results(shard := Path(scratch, "shard.json"), rows())
-            job.folder.finish(index, shard.read_bytes(), errors)
+            job.folder.finish(index, shard.read_bytes(), errors, digests)
         return count

@@ -1,106 +1,72 @@
-"""A job's photos in fixed shards, and the folder of their results, on any file system that Ray reads."""
+"""A job's photos in fixed shards, and the folder of their results, which is tied to all that made them."""
 
 import hashlib
-import io
 import json
-import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar
 
-from pyarrow import ArrowException, fs
+from pyarrow import fs
 
 from rpnkit.errors import InputError, RequirementError
 from rpnkit.runtime.formats.onnx_file import parse_json
-from rpnkit.runtime.photos import Photo, find_photos, is_photo
-from rpnkit.spec.record import FormatVersion, Record
+from rpnkit.runtime.scale_out.locations import Located
+from rpnkit.spec.record import Record, versions_up_to
+
+Shard = Sequence[Located]
+Options = dict[str, int | float | str | None]  # by their names on the command line
 
 _LARGEST_SHARD = 500  # photos: what a lost worker repeats
 _FEWEST_SHARDS = 64  # so that a small job still spreads
 _MOST_ATTEMPTS = 5  # Ray itself would retry for ever a shard that kills every worker
+_READERS = 16  # threads that read the photos of finished shards again
 _MANIFEST, _SCRATCH = "_job", ".partial-"
 
 
-class Located(NamedTuple):
-    """A photo; with no file system it is an ordinary file."""
-
-    name: str
-    path: str
-    system: fs.FileSystem | None = None
-
-    def open(self) -> Photo:
-        if self.system is None:
-            return Photo(Path(self.path), self.name)
-        with self.system.open_input_stream(self.path, compression=None) as stream:
-            return Photo(io.BytesIO(stream.read()), self.name)
-
-
 class _Manifest(Record):
-    """What a job's shards depend on. A job resumes only if all of it is the same."""
+    """What all of a job's shards depend on. A job resumes only if all of it is the same."""
 
     title: ClassVar[str] = "job record"
 
-    format_version: FormatVersion = 1
+    format_version: Annotated[int, versions_up_to(2)] = 2
     model_sha256: str
     photos: int
     names_sha256: str
     shard_size: int
+    options: Options | None = None  # version 1 has none
 
-
-def resolve(path: str) -> tuple[fs.FileSystem, str]:
-    """A path or URI as Ray Data's own readers take it."""
-    if "://" not in path:
-        return fs.LocalFileSystem(), Path(path).absolute().as_posix()
-    from ray.data.datasource.path_util import _resolve_paths_and_filesystem
-
-    try:
-        (inner,), system = _resolve_paths_and_filesystem(path)
-    except (ValueError, OSError, ImportError, ArrowException) as error:
-        raise InputError(f"Cannot open {path}: {error}") from error
-    return system, inner
-
-
-def list_photos(paths: Sequence[str]) -> list[Located]:
-    """The photos at local paths as `find_photos` names and orders them, then those at URIs likewise."""
-    local = [path for path in paths if "://" not in path]
-    found = [Located(p.name, os.path.abspath(str(p.path))) for p in (find_photos(local) if local else ())]  # noqa: PTH100
-    for uri in (path for path in paths if path not in local):
-        found += _list_uri(uri)
-    found = list({photo.path: photo for photo in found}.values())
-    if len({photo.name for photo in found}) < len(found):
-        found = [photo._replace(name=photo.path.lstrip("/")) for photo in found]
-    return found
-
-
-def _list_uri(uri: str) -> list[Located]:
-    system, root = resolve(uri)
-    kind = system.get_file_info(root).type
-    if kind == fs.FileType.NotFound:
-        raise InputError(f"{uri} does not exist. Give photos, or folders of them.")
-    if kind == fs.FileType.File:
-        return [Located(PurePosixPath(root).name, root, system)]
-    files = (info.path for info in system.get_file_info(fs.FileSelector(root, recursive=True)) if info.is_file)
-    below = sorted((PurePosixPath(path).relative_to(root).parts, path) for path in files if is_photo(path))
-    found = [Located("/".join(parts), path, system) for parts, path in below if all(p[0] != "." for p in parts)]
-    if not found:
-        raise InputError(f"There are no photos in {uri}.")
-    return found
+    def difference(self, wanted: "_Manifest") -> str:
+        """Whose results this job's are, if not those of `wanted`."""
+        if self.options is None or wanted.options is None:
+            return "an earlier rpnkit, which did not record its photos' contents"
+        if self.model_sha256 != wanted.model_sha256:
+            return "another model"
+        for option, value in self.options.items():
+            if value != wanted.options.get(option):
+                return f"a run with no {option}" if value is None else f"a run with {option} {value}"
+        return f"{self.photos:,} other photos"
 
 
 @dataclass(frozen=True)
 class ShardFolder:
-    """`part-N.json` appears whole, and last, so it marks shard N as finished. `part-N.errors` names its bad photos."""
+    """`part-N.json` appears whole, and last, so it marks shard N as finished.
+
+    `part-N.errors` names its bad photos, and `_photos-N` is a hash of the bytes that its worker read.
+    """
 
     system: fs.FileSystem
     root: str
 
-    def start(self, model_sha256: str, photos: Sequence[Located]) -> list[Sequence[Located]]:
+    def start(self, model_sha256: str, photos: Sequence[Located], options: Options) -> list[Shard]:
         """Record the job, or check that the folder holds this very job. Returns all of its shards."""
         size = max(1, min(_LARGEST_SHARD, len(photos) // _FEWEST_SHARDS))
+        shards = [photos[start : start + size] for start in range(0, len(photos), size)]
         names = hashlib.sha256(json.dumps([photo.name for photo in photos]).encode()).hexdigest()
-        job = _Manifest(model_sha256=model_sha256, photos=len(photos), names_sha256=names, shard_size=size)
+        job = _Manifest(
+            model_sha256=model_sha256, photos=len(photos), names_sha256=names, shard_size=size, options=options
+        )
         if self.system.get_file_info(self.root).is_file:
             raise InputError(f"{self.root} is a file, but with --ray the output is a folder of shards.")
         self.system.create_dir(self.root)
@@ -108,14 +74,17 @@ class ShardFolder:
         if _MANIFEST in present:
             earlier = _Manifest.from_dict(parse_json(self._read(_MANIFEST), f"{self.root}/{_MANIFEST}"))
             if earlier != job:
-                what = "another model" if earlier.model_sha256 != model_sha256 else f"{earlier.photos:,} other photos"
-                raise InputError(f"{self.root} holds the results of {what}. Give another folder, or remove that one.")
+                raise InputError(
+                    f"{self.root} holds the results of {earlier.difference(job)}. "
+                    "Give another folder, or remove that one."
+                )
+            self._check_photos(shards)
         elif any(name.startswith("part-") for name in present):
             raise InputError(f"{self.root} holds part-* files of an unknown job. Give another folder.")
         else:
             self._write(_MANIFEST, job.model_dump_json().encode())
         self.remove_scratch()
-        return [photos[start : start + size] for start in range(0, len(photos), size)]
+        return shards
 
     def unfinished(self, count: int) -> list[int]:
         present = self._names()
@@ -132,8 +101,9 @@ class ShardFolder:
             )
         self._write(name, b"%d" % (attempts + 1))
 
-    def finish(self, index: int, results: bytes, errors: list[str]) -> None:
-        """Store a shard. A second attempt replaces the first, so none is ever there twice."""
+    def finish(self, index: int, results: bytes, errors: list[str], digests: Iterable[bytes]) -> None:
+        """Store a shard with its photos' digests. A second attempt replaces the first, so none is there twice."""
+        self._write(_fingerprint_name(index), _fingerprint(digests))
         name = f"{_stem(index)}.errors"
         if errors:
             self._write(name, json.dumps(errors, indent=0).encode())
@@ -150,6 +120,26 @@ class ShardFolder:
         for name in self._names():
             if name.startswith(_SCRATCH):
                 self.system.delete_file(f"{self.root}/{name}")
+
+    def _check_photos(self, shards: Sequence[Shard]) -> None:
+        """Raise if a finished shard's photos have changed. One that had a bad photo is redone, as that was mended."""
+        present, mended = self._names(), []
+        with ThreadPoolExecutor(_READERS) as pool:
+            for index, shard in enumerate(shards):
+                if f"{_stem(index)}.json" not in present:
+                    continue
+                now = _fingerprint(pool.map(lambda photo: photo.fetch().digest(), shard))
+                if _fingerprint_name(index) in present and self._read(_fingerprint_name(index)) == now:
+                    continue
+                if f"{_stem(index)}.errors" not in present:
+                    raise InputError(
+                        f"{self.root} holds the results of other photos with the same names: those of "
+                        f"{_stem(index)}.json, from {shard[0].name} on, have changed. "
+                        "Give another folder, or remove that part to redo it."
+                    )
+                mended.append(index)
+        for index in mended:
+            self.system.delete_file(f"{self.root}/{_stem(index)}.json")
 
     def _names(self) -> set[str]:
         return {info.base_name for info in self.system.get_file_info(fs.FileSelector(self.root, allow_not_found=True))}
@@ -170,3 +160,11 @@ class ShardFolder:
 
 def _stem(index: int) -> str:
     return f"part-{index:06d}"
+
+
+def _fingerprint_name(index: int) -> str:
+    return f"_photos-{index:06d}"
+
+
+def _fingerprint(digests: Iterable[bytes]) -> bytes:
+    return hashlib.sha256(b"".join(digests)).hexdigest().encode()

@@ -1,3 +1,4 @@
+import errno
 import io
 import struct
 
@@ -63,9 +64,49 @@ def test_faulty_exif_tags_do_not_lose_a_photo(kind):
         assert read_photo(file).shape == shape
 
 
-def test_what_is_transparent_is_white(tmp_path):
-    Image.fromarray(np.array([[[9, 9, 9, 0], [0, 0, 0, 51], [1, 2, 3, 255]]], np.uint8)).save(tmp_path / "a.png")
-    assert read_photo(tmp_path / "a.png").tolist() == [[[255] * 3, [204] * 3, [1, 2, 3]]]
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
+def test_alpha_is_dropped_as_the_frameworks_drop_it(tmp_path, name):
+    alpha = np.arange(240, dtype=np.uint8).reshape(12, 20) // 2
+    Image.fromarray(np.dstack([PIXELS, alpha])).save(tmp_path / name, lossless=True, exact=True)
+    np.testing.assert_array_equal(read_photo(tmp_path / name), PIXELS)
+    PALETTE.save(tmp_path / "palette.png", transparency=bytes(range(200)))
+    np.testing.assert_array_equal(read_photo(tmp_path / "palette.png"), PALETTE.convert("RGB"))
+
+
+def test_a_colour_profile_is_ignored_as_the_frameworks_ignore_it(tmp_path):
+    PICTURE.convert("CMYK").save(tmp_path / "a.tif", icc_profile=b"any profile")
+    np.testing.assert_array_equal(read_photo(tmp_path / "a.tif"), PIXELS)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}], ids=str)
+def test_a_jpeg_with_a_piece_cut_out_is_named_as_damaged(mode, options):
+    noise = np.random.default_rng(0).integers(0, 256, (240, 320, 3), np.uint8)
+    Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    content, middle = file.getvalue(), file.tell() // 2
+    for harmless in (content, content + b"a trailer", content[:-2] + bytes(20) + content[-2:]):
+        np.testing.assert_array_equal(read_photo(io.BytesIO(harmless)), Image.open(file).convert("RGB"))
+    for length in (4096, 200):
+        with pytest.raises(InputError, match="damaged"):
+            read_photo(io.BytesIO(content[:middle] + content[middle + length :]))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "JPEG"])
+def test_pillow_does_not_warn_of_a_photo_within_our_limit(monkeypatch, kind):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 200)  # so that these 240 pixels are as 100 million are
+    assert read_photo(io.BytesIO(encoded(kind))).shape == (12, 20, 3)
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), OSError(errno.EIO, "Input/output error")])
+def test_a_fault_of_the_machine_is_not_blamed_on_the_photo(fault):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            raise fault
+
+    with pytest.raises(type(fault)):
+        read_photo(Failing())
 
 
 def encoded(kind):
@@ -73,7 +114,7 @@ def encoded(kind):
     return file.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -82,7 +123,7 @@ def encoded(kind):
         (encoded("JPEG")[:-100], "truncated"),
         (encoded("PNG")[:-100], "truncated"),
         (b"P5 13000 13000 255 ", "150,000,000"),
-        (b"P5 30000 30000 255 ", "exceeds limit"),
+        (b"P5 30000 30000 255 ", "150,000,000"),
     ],
     ids=["empty", "postscript", "half-jpeg", "half-png", "large", "huge"],
 )
@@ -90,28 +131,3 @@ def test_an_unreadable_photo_is_named(tmp_path, content, message):
     (tmp_path / "bad.jpg").write_bytes(content)
     with pytest.raises(InputError, match=rf"bad\.jpg: .*{message}"):
         read_photo(tmp_path / "bad.jpg")
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-
-
-def test_folders_are_searched_and_litter_is_skipped(tmp_path):
-    touch(tmp_path, "b.JPG", "b.png", "in side/a.jpg", "Thumbs.db", ".DS_Store", "._b.JPG", "notes.txt", ".cache/c.jpg")
-    (tmp_path / "in side/loop").symlink_to(tmp_path)
-    found = find_photos([tmp_path, tmp_path / "b.png", tmp_path / "Thumbs.db"])
-    assert [photo.name for photo in found] == ["b.JPG", "b.png", "in side/a.jpg"]
-
-
-def test_photos_of_one_name_in_two_folders_are_told_apart(tmp_path):
-    touch(tmp_path, "day/1.jpg", "night/1.jpg")
-    found = find_photos([tmp_path / "day", tmp_path / "night/1.jpg"])
-    assert [photo.name for photo in found] == ["day/1.jpg", "night/1.jpg"]
-
-
-@pytest.mark.parametrize(("name", "message"), [("absent", "does not exist"), ("", "no photos")])
-def test_nothing_to_read_is_an_error(tmp_path, name, message):
-    with pytest.raises(InputError, match=message):
-        find_photos([tmp_path / name])

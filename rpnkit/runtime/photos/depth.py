@@ -1,0 +1,125 @@
+"""Photos of more than 8 bits a channel. Which value is white comes from the file or the user, never from a guess."""
+
+import struct
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION
+
+from rpnkit.errors import InputError
+
+_FULL = 65535
+_DOUBTFUL_BELOW = 4096  # a 16-bit photo this dark is more likely 10- or 12-bit data
+_MAX_SAMPLE_VALUE, _WHITE_IS_ZERO, _SEPARATE_PLANES = 281, 0, 2  # a TIFF tag, and values of two others
+_JPEG2000_START = b"\xff\x4f\xff\x51"
+
+
+def check_bit_depth(bit_depth: int | None) -> None:
+    if bit_depth is not None and bit_depth not in range(1, 17):
+        raise InputError(f"The bit depth is {bit_depth!r}, but must be a whole number from 1 to 16.")
+
+
+def is_deep(image: Image.Image, file: BinaryIO) -> bool:
+    """Pillow's mode does not tell: it cuts colour to the top 8 bits, which leaves 12-bit data near black."""
+    if image.mode[0] in "IF":
+        return True
+    return image.mode in ("RGB", "RGBA", "LA") and _stored_white(image, file) > 255
+
+
+def to_eight_bits(image: Image.Image, file: BinaryIO, bit_depth: int | None) -> NDArray[np.uint8]:
+    """[H, W] or [H, W, 3], from black to white."""
+    stored = _stored_white(image, file)
+    significant = _significant_white(image, file)
+    values = _samples(image, file)
+    lowest, highest = values.min(), values.max()
+    if values.dtype.kind == "f":
+        white = 1
+    elif bit_depth is not None:
+        white = 2**bit_depth - 1
+    else:
+        white = significant or stored
+        if not significant and stored == _FULL and 0 < highest < _DOUBTFUL_BELOW:
+            raise InputError(
+                f"its 16-bit values reach only {highest:,}, and it does not state how many bits are used. "
+                "Give that with --bit-depth (bit_depth= in Python): 10 or 12 for such a sensor, 16 for a dark photo."
+            )
+    if image.format == "PNG" and white == significant and highest > white:
+        white = _FULL  # the standard has the significant bits scaled up; many cameras leave them at the bottom
+    if not 0 <= lowest <= highest <= white:
+        remedy = "Give a larger --bit-depth." if 0 <= lowest <= highest <= _FULL and white > 1 else ""
+        raise InputError(
+            f"its values run from {lowest:g} to {highest:g}, but must be from 0 to {white}. "
+            + (remedy or "Save it with 8 or 16 unsigned bits a channel.")
+        )
+    pixels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    return 255 - pixels if _tiff_tag(image, PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO else pixels
+
+
+def _stored_white(image: Image.Image, file: BinaryIO) -> int:
+    """The largest value that the file's samples can hold, up to 16 bits."""
+    match image.format:
+        case "PNG":
+            bits = _png_chunk(file, b"IHDR")[8]
+        case "TIFF":
+            bits = _tiff_tag(image, BITSPERSAMPLE) or 1
+        case "JPEG2000":
+            bits = _jpeg2000_precision(file)
+        case "PPM":
+            arguments = image.tile[0][3]  # type: ignore[attr-defined]
+            return arguments[-1] if isinstance(arguments, tuple) else _FULL if image.mode == "I" else 255
+        case _:  # 8 bits, or AVIF, whose decoder scales by the depth that the file states
+            bits = 8
+    return min(2**bits - 1, _FULL)
+
+
+def _significant_white(image: Image.Image, file: BinaryIO) -> int | None:
+    """The largest value in use, where the file states one."""
+    if image.format == "PNG":
+        has_colour = _png_chunk(file, b"IHDR")[9] & 2
+        bits = max(_png_chunk(file, b"sBIT")[: 3 if has_colour else 1], default=0)
+        return 2**bits - 1 if 1 <= bits <= 16 else None
+    # Writers also put the tag's default here, or this photo's own brightest value. Neither is a depth.
+    largest = _tiff_tag(image, _MAX_SAMPLE_VALUE)
+    return largest if largest in [2**bits - 1 for bits in range(8, 16)] else None
+
+
+def _samples(image: Image.Image, file: BinaryIO) -> NDArray[Any]:
+    """The values as they are stored, without alpha."""
+    if image.mode == "F" or (image.mode[0] == "I" and image.format in ("PNG", "TIFF")):
+        return np.asarray(image)
+    if _tiff_tag(image, PLANAR_CONFIGURATION) == _SEPARATE_PLANES:
+        raise InputError("it is a 16-bit TIFF with each colour in its own plane. Save it interleaved, or as PNG.")
+    import cv2
+
+    file.seek(0)
+    values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise InputError("it is damaged or truncated. Copy it again from its source.")
+    return values if values.ndim == 2 else values[..., 2::-1]
+
+
+def _tiff_tag(image: Image.Image, tag: int) -> int | None:
+    """Its value, or its first channel's."""
+    value = getattr(image, "tag_v2", {}).get(tag)
+    return value[0] if isinstance(value, tuple) else value
+
+
+def _png_chunk(file: BinaryIO, wanted: bytes) -> bytes:
+    """The start of that chunk if it comes before the pixels, or else nothing."""
+    file.seek(8)
+    while True:
+        length, kind = struct.unpack(">I4s", file.read(8))
+        if kind == wanted:
+            return file.read(min(length, 16))
+        if kind == b"IDAT":
+            return b""
+        file.seek(length + 4, 1)
+
+
+def _jpeg2000_precision(file: BinaryIO) -> int:
+    """The first channel's bits, from the SIZ segment that opens the code stream."""
+    file.seek(0)
+    content = file.read()
+    return (content[content.index(_JPEG2000_START) + 42] & 0x7F) + 1

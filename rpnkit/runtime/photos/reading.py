@@ -1,0 +1,115 @@
+"""From a photo's file to 8-bit RGB."""
+
+import os
+import re
+import struct
+import threading
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from rpnkit.errors import InputError
+from rpnkit.files import StrPath
+from rpnkit.runtime.faults import may_pass
+from rpnkit.runtime.photos import depth
+from rpnkit.runtime.photos.finding import FORMATS
+from rpnkit.runtime.preprocessing import Pixels, check_image_size
+from rpnkit.spec import limits
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# libjpeg's reports of lost picture data. Its others, such as a webcam's few spare bytes, harm no pixel.
+_JPEG_DAMAGE = re.compile(r"premature end|bad \w+ code|instead of RST|progression|\d{3} extraneous", re.IGNORECASE)
+_WARNING_FILTERS = threading.Lock()  # they belong to the whole process
+
+
+def read_photo(source: StrPath | BinaryIO, bit_depth: int | None = None, *, name: str | None = None) -> Pixels:
+    """[H, W, 3] RGB uint8, upright by its EXIF tag. Alpha and colour profiles are ignored, as the frameworks do.
+
+    An `InputError` means that the photo is at fault. A fault of the machine, such as `MemoryError`, comes as it is.
+
+    Args:
+        bit_depth: how many bits of a 16-bit photo are used. None is what the file states.
+        name: what to call an open file in a message.
+    """
+    depth.check_bit_depth(bit_depth)
+    shown = source if isinstance(source, str | os.PathLike) else name or "the photo"
+    try:
+        with open_photo(source) if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
+            return _decode(file, bit_depth)
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"Cannot read {shown}: it is damaged, or not one of {', '.join(FORMATS)}.") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"Cannot read {shown}: it is past the limit of {limits.MAX_PIXELS:,} pixels.") from error
+    except Exception as error:  # on a damaged file the decoders raise OSError, SyntaxError, ValueError and more
+        if may_pass(error):
+            raise
+        raise InputError(f"Cannot read {shown}: {error}") from error
+
+
+def open_photo(path: StrPath) -> BinaryIO:
+    """Open an ordinary file. A pipe with a photo's name would block for ever."""
+    if not Path(path).is_file():
+        raise InputError("it is missing, or not an ordinary file.")
+    return Path(path).open("rb")
+
+
+def _decode(file: BinaryIO, bit_depth: int | None) -> Pixels:
+    with _open(file) as image:
+        if image.format in ("JPEG", "MPO"):
+            _check_jpeg(file)
+        is_deep = depth.is_deep(image, file)
+        picture = Image.fromarray(depth.to_eight_bits(image, file, bit_depth)) if is_deep else image
+        picture.load()
+        if (turn := _turn(image)) is not None:
+            picture = picture.transpose(turn)
+        picture.info.pop("transparency", None)
+        return np.array(picture if picture.mode == "RGB" else picture.convert("RGB"))
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    """Our limit on the size replaces Pillow's, which warns of an attack on photos that are within ours."""
+    Image.init()
+    with _WARNING_FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        # Only these decoders see the file: some of Pillow's others start programs.
+        image = Image.open(file, formats=[known for known in FORMATS if known in Image.OPEN])
+        check_image_size("it", image.height, image.width)
+        if image.format == "TIFF" and image.height * image.width > (Image.MAX_IMAGE_PIXELS or limits.MAX_PIXELS):
+            image.load()  # which would warn again
+    return image
+
+
+def _check_jpeg(file: BinaryIO) -> None:
+    """Pillow hides libjpeg's reports, and fills in what is missing. So decode a thumbnail with one that raises."""
+    import simplejpeg
+
+    file.seek(0)
+    content = file.read()
+    try:
+        colorspace = "CMYK" if simplejpeg.decode_jpeg_header(content)[2] in ("CMYK", "YCCK") else "GRAY"
+        simplejpeg.decode_jpeg(content, colorspace, min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        if _JPEG_DAMAGE.search(str(error)):
+            raise InputError(f"it is damaged or truncated ({error}). Copy it again from its source.") from error
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes the tags back, and so fails on any odd one that a camera left."""
+    if image.format == "TIFF":  # its decoders turn it themselves
+        return None
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # a viewer shows such a photo as it is stored
+        return None

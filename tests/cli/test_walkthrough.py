@@ -14,7 +14,7 @@ from support.cases import shared
 from tests.cli.running import rpnkit
 from tests.cli.small import read_json
 from tests.docs_blocks import code_blocks
-from tests.runtime.serving.triton_stand_in import serve
+from tests.runtime.serving.triton_server import serve
 
 CLASSES = ["cat", "dog & <b>pup</b>", "vélo"]
 

@@ -1,5 +1,5 @@
 """A model repository for Triton Inference Server, and what its client needs."""
 
-from rpnkit.runtime.serving.repository import spec_from_config
+from rpnkit.runtime.serving.client import spec_from_config
 
 __all__ = ["spec_from_config"]

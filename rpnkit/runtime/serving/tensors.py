@@ -1,18 +1,23 @@
 """The tensors that a server is told of: their types, their shapes without the batch, and inputs to warm up with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from rpnkit.errors import InputError
-from rpnkit.runtime.preprocessing import padded_size, resized_size
-from rpnkit.spec import ModelSpec, head_names
+from rpnkit.runtime.formats.sidecar import Sidecar
+from rpnkit.runtime.preprocessing import Size, padded_size, resized_size
+from rpnkit.spec import Backend, ModelSpec, Step, head_names
+from rpnkit.spec.sizes import ValidSizes
 
 if TYPE_CHECKING:
     import onnx
 
 ANY = -1
 Shapes = dict[str, tuple[int, ...]]
-_WARM_UP_PHOTO = (480, 640)
+_USUAL_PHOTO = (480, 640)
 
 
 @dataclass(frozen=True)
@@ -21,21 +26,62 @@ class Tensor:
     dims: tuple[int, ...]
 
 
+def _proposal_tensors(step: Step, spec: ModelSpec) -> list[Tensor]:
+    rows = step.spec.output_size
+    return [Tensor("float32", (rows, 4)), Tensor("float32", (rows,)), Tensor("int32", ())]
+
+
+def _detection_tensors(step: Step, spec: ModelSpec) -> list[Tensor]:
+    rows = step.spec.max_detections
+    return [Tensor("float32", (rows, 4)), Tensor("float32", (rows,)), Tensor("int32", (rows,)), Tensor("int32", ())]
+
+
+def _map_tensors(step: Step, spec: ModelSpec) -> list[Tensor]:
+    assert spec.detections
+    return [Tensor("float32", (spec.detections.max_detections, ANY, ANY))]
+
+
+def _inner_tensors(step: Step, spec: ModelSpec) -> list[Tensor]:
+    return []
+
+
+_OUTPUTS: Backend[Callable[[Step, ModelSpec], list[Tensor]]] = Backend(
+    "the table of served tensors",
+    {
+        "network": _inner_tensors,
+        "propose": _proposal_tensors,
+        "roi_align": _inner_tensors,
+        "pad_rows": _inner_tensors,
+        "select_detections": _detection_tensors,
+        "pick_class": _map_tensors,
+    },
+)
+
+
 def expected_tensors(spec: ModelSpec) -> dict[str, Tensor]:
     """Every input and output of a model with this spec."""
-    rows = spec.detections.max_detections if spec.detections else spec.proposals.output_size
     tensors = {
+        "photos": Tensor("uint8", (ANY, ANY, 3)),
         "images": Tensor("float32", (3, ANY, ANY)),
         "image_sizes": Tensor("int32", (2,)),
-        "boxes": Tensor("float32", (rows, 4)),
-        "scores": Tensor("float32", (rows,)),
-        "labels": Tensor("int32", (rows,)),
-        "counts": Tensor("int32", ()),
-        "masks": Tensor("float32", (rows, ANY, ANY)),
     }
     head_type = "float16" if spec.precision == "fp16" else "float32"
     tensors |= {name: Tensor(head_type, (channels, ANY, ANY)) for name, channels, _ in _heads(spec)}
+    for step in spec.steps:
+        tensors.update(zip(step.outputs, _OUTPUTS[step](step, spec), strict=False))
     return {name: tensors[name] for name in [*spec.input_names, *spec.output_names]}
+
+
+def engine_tensors(sidecar: Sidecar, subject: str) -> dict[str, Tensor]:
+    """The spec's tensors, with the sides that the engine's profile fixes."""
+    tensors = expected_tensors(sidecar.model)
+    for name, shapes in sidecar.profile.items():
+        dims = tuple(low if low == high else ANY for low, high in zip(shapes.min[1:], shapes.max[1:], strict=False))
+        wanted = tensors[name].dims
+        if len(dims) != len(wanted) or any(side not in (dim, ANY) for dim, side in zip(dims, wanted, strict=True)):
+            raise InputError(f"The profile of {name} in {subject} does not fit the model. Build it again.")
+        tensors[name] = Tensor(tensors[name].dtype, dims)
+    return tensors
 
 
 def onnx_tensors(spec: ModelSpec, graph: "onnx.GraphProto", subject: str) -> dict[str, Tensor]:
@@ -65,12 +111,31 @@ def onnx_tensors(spec: ModelSpec, graph: "onnx.GraphProto", subject: str) -> dic
 
 
 def usual_shapes(spec: ModelSpec) -> Shapes:
-    """Each input's shape for an ordinary photo."""
-    recipe = spec.preprocess
-    height, width = padded_size(recipe, resized_size(recipe, _WARM_UP_PHOTO)) if recipe else _WARM_UP_PHOTO
+    """Each input's shape for an ordinary photo that the model takes."""
+    if spec.end_to_end:
+        return {"photos": (*_warm_up_photo(spec), 3)}
+    height, width = _network_size(spec, _USUAL_PHOTO)
+    if valid := spec.valid_sizes:
+        height, width = np.clip((height, width), valid.smallest, valid.largest).tolist()
     shapes: Shapes = {"images": (3, height, width), "image_sizes": (2,)}
     shapes |= {name: (channels, -(-height // stride), -(-width // stride)) for name, channels, stride in _heads(spec)}
     return {name: shapes[name] for name in spec.input_names}
+
+
+def _warm_up_photo(spec: ModelSpec) -> Size:
+    valid = spec.valid_sizes or ValidSizes()
+    for photo in (_USUAL_PHOTO, _USUAL_PHOTO[::-1], (512, 512), valid.smallest, valid.largest):
+        if valid.admits(*_network_size(spec, photo)):
+            return photo
+    raise InputError(
+        f"This model is right only for sizes {valid}, and resizes no ordinary photo to one of them. "
+        "Export it with a fixed_size among those."
+    )
+
+
+def _network_size(spec: ModelSpec, photo: Size) -> Size:
+    recipe = spec.preprocess
+    return padded_size(recipe, resized_size(recipe, photo)) if recipe else photo
 
 
 def full_size(spec: ModelSpec, shapes: Shapes) -> tuple[int, int]:

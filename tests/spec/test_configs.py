@@ -41,6 +41,7 @@ model = dict(
 """
 SPEC = json.dumps(small_spec("maskrcnn-benchmark").to_dict(), indent=1)
 FILES = {"b.yaml": BENCHMARK, "d.yaml": DETECTRON, "t.yml": TF, "m.py": MMDET, "s.json": SPEC}
+PY = "dialect=py-faster-rcnn"
 GENERATOR = "model.rpn_head.anchor_generator"
 
 
@@ -60,6 +61,8 @@ def test_published_configs_give_what_their_frameworks_read():
             with pytest.raises(InputError, match="no RPN"):
                 ProposalSpec.from_file(folder / name)
         else:
+            if entry["spec"]["dialect"] == "py-faster-rcnn":
+                entry["set"]["IM_SCALE"] = 1
             assert ProposalSpec.from_file(folder / name, entry.get("set")) == ProposalSpec.from_dict(entry["spec"])
 
 
@@ -77,7 +80,10 @@ def test_published_configs_give_what_their_frameworks_read():
         ("t.yml", [], {"dialect": "tf-faster-rcnn-graph", "fpn_post_nms_top_n": 100, "min_size": 0}),
         ("t.yml", ["USE_E2E_TF=false", "USE_GPU_NMS=False"], {"dialect": "tf-faster-rcnn", "nms_inclusive": True}),
         ("t.yml", ["TEST.MODE=top"], {"dialect": "tf-faster-rcnn-top", "pre_nms_top_n": 5000, "nms_thresh": 1}),
-        ("t.yml", ["dialect=py-faster-rcnn", "ANCHOR_SCALES=[4, 8]"], {"min_size": 16, "anchor_sizes": [[64, 128]]}),
+        ("d.yaml", ["MODEL.BACKBONE.NAME=build_hrfpn_backbone", "strides=16,32"], {"strides": [16, 32]}),
+        ("t.yml", [PY, "ANCHOR_SCALES=[4, 8]", "IM_SCALE=1.5"], {"min_size": 24, "anchor_sizes": [[64, 128]]}),
+        ("t.yml", [PY, "min_size=20"], {"min_size": 20}),
+        ("t.yml", [PY, "TEST.RPN_MIN_SIZE=0"], {"min_size": 0}),
         ("t.yml", ["dialect=tf-faster-rcnn", "TEST.RPN_POST_NMS_TOP_N=0"], {"fpn_post_nms_top_n": 6000}),
         ("m.py", [], {"anchor_sizes": [[32], [64]], "box_weights": [2, 2, 1, 1], "min_size": -1, "nms_thresh": 0.6}),
         ("m.py", ["model.test_cfg.rpn.max_per_img=9"], {"post_nms_top_n": 9, "fpn_post_nms_top_n": 9}),
@@ -108,6 +114,10 @@ def test_keys_defaults_and_overrides(read, name, pairs, expected):
         ("d.yaml", ["MODEL.ANCHOR_GENERATOR.NAME=RotatedAnchorGenerator"], "RotatedAnchorGenerator"),
         ("d.yaml", ["MODEL.PROPOSAL_GENERATOR.NAME=RRPN"], "RRPN"),
         ("d.yaml", ["MODEL.RPN.IN_FEATURES=[fine]"], "--set strides"),
+        ("d.yaml", ["MODEL.BACKBONE.NAME=build_hrfpn_backbone"], "build_hrfpn_backbone.*--set strides"),
+        ("d.yaml", ["MODEL.RPN.IN_FEATURES=[p1, p2]"], "--set strides"),
+        ("t.yml", [PY], "RPN_MIN_SIZE.*--set IM_SCALE"),
+        ("t.yml", [PY, "IM_SCALE=big"], "IM_SCALE is 'big'"),
         ("t.yml", ["TEST.MODE=top", "ANCHOR_SCALES=[3]"], "USE_E2E_TF truncates"),
         ("t.yml", ["dialect=py-faster-rcnn", "TEST.HAS_RPN=False"], "no RPN"),
         ("m.py", ["model.rpn_head.type=GARPNHead"], "GARPNHead"),
@@ -129,6 +139,12 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(read, name, pairs,
         ("s.json", SPEC.replace("{", '{"training": true,'), '"training": true'),
         ("s.json", SPEC.replace("min_size", "minsize"), "Did you mean 'min_size'"),
         ("s.json", SPEC[:-9], "not valid JSON"),
+        ("s.json", SPEC.replace("{", '{"nms_thresh": 0.1,'), "'nms_thresh' is given twice"),
+        ("b.yaml", BENCHMARK + "MODEL: {WEIGHT: a.pth}", "'MODEL' is given twice, on lines 2 and 8"),
+        ("b.yaml", BENCHMARK + "    MIN_SIZE: 2", "'MIN_SIZE' is given twice"),
+        ("b.yaml", BENCHMARK + "MODEL.RPN.MIN_SIZE: 2", "'MODEL.RPN.MIN_SIZE' is given twice"),
+        ("b.yaml", BENCHMARK + "    PRE_NMS_TOP_N_TEST: 0300", "leading zero"),
+        ("m.yaml", "_base_: other.yaml\nmodel: {rpn_head: {type: RPNHead}}", "has _base_"),
         ("b.yaml", BENCHMARK + "    MAX_SIZE: 9", "MODEL.RPN.MAX_SIZE"),
         ("d.yaml", DETECTRON.replace("RPN:", "RNP:"), "Did you mean 'MODEL.RPN"),
         ("t.yml", TF + "ANCHOR_SCALE: [4]", "Did you mean 'ANCHOR_SCALES'"),
@@ -154,6 +170,10 @@ def test_a_wrong_file_is_named_with_its_fault(read, name, text, message):
 @pytest.mark.parametrize("name", FILES)
 def test_a_byte_order_mark_and_crlf_change_nothing(read, name):
     assert read(name, text="\ufeff" + FILES[name].replace("\n", "\r\n")) == read(name)
+
+
+def test_a_repeated_value_and_a_merge_key_lose_nothing(read):
+    assert read("b.yaml", text=BENCHMARK + "    USE_FPN: True\n    <<: {MIN_SIZE: 5}") == read("b.yaml")
 
 
 def test_a_spec_reads_back_from_yaml_in_any_order(read):

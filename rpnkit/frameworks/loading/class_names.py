@@ -2,10 +2,11 @@
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
-from rpnkit.frameworks.loading.class_files import NAME_TITLES, Entry, read_entries
+from rpnkit.frameworks.loading.class_files import Entry, read_entries
 from rpnkit.spec import DetectionSpec, ModelSpec
 
 _BACKGROUND = ("background", "bg")
+_IGNORED = "__ignore__"  # the first line of labelme's labels.txt, which is no class
 _UNUSED = "N/A"  # as in torchvision's own list for COCO
 _FIRST_SHOWN, _LAST_SHOWN = 4, 2
 
@@ -13,20 +14,19 @@ _FIRST_SHOWN, _LAST_SHOWN = 4, 2
 def read_classes(path: StrPath, spec: DetectionSpec) -> tuple[tuple[str, ...], tuple[int, ...] | None]:
     """The names of the real classes in the order of their labels, and their category ids if the file has them."""
     entries, classes, first = read_entries(path), spec.num_classes, spec.first_label
-    if all(entry.id is not None and 0 <= entry.id <= classes for entry in entries):
-        entries = sorted(entries, key=lambda entry: entry.id or 0)  # such ids are the labels, in whatever order
-    if len(entries) > classes and entries[0].id is None and entries[0].name.lower().replace(" ", "_") in NAME_TITLES:
-        del entries[0]  # the header of a single column
-    background = _background(entries, spec)
+    entries = [entry for entry in entries if entry.name != _IGNORED]
+    background = next((at for at in (0, -1) if entries and entries[at].name.strip("_ ").lower() in _BACKGROUND), None)
     if background is not None:
         del entries[background]
     if 0 < len(entries) < classes and _skips_labels(entries, range(first, first + classes)):
         by_label = {entry.id: entry for entry in entries}
         entries = [by_label.get(label, Entry(_UNUSED, label)) for label in range(first, first + classes)]
     if len(entries) != classes:
+        span = f", from {entries[0].name!r:.40} to {entries[-1].name!r:.40}" if entries else ""
         raise InputError(
-            f"{path} names {len(entries)} class(es){'' if background is None else ' besides the background'}, but "
-            f"the model has {classes}. List them in the order of its labels; leave the background out, or call it that."
+            f"{path} names {len(entries)} class(es){'' if background is None else ' besides the background'}{span}, "
+            f"but the model has {classes}. List them in the order of its labels. Leave the background out, or call "
+            'it that. A first line such as "name" or "label" is taken for a header, but not in a JSON list.'
         )
     ids = tuple(entry.id for entry in entries if entry.id is not None)
     return tuple(entry.name for entry in entries), ids or None
@@ -44,13 +44,6 @@ def describe_classes(spec: ModelSpec) -> str:
     if len(lines) > _FIRST_SHOWN + _LAST_SHOWN + 1:
         lines[_FIRST_SHOWN:-_LAST_SHOWN] = ["  ..."]
     return "\n".join([f"Read {len(labels):,} class name(s):", *lines])
-
-
-def _background(entries: list[Entry], spec: DetectionSpec) -> int | None:
-    """Its position, known by its name, or by its id in a list that has every label."""
-    if spec.rules.background_first and [entry.id for entry in entries] == list(range(spec.num_classes + 1)):
-        return 0
-    return next((at for at in (0, -1) if entries[at].name.strip("_ ").lower() in _BACKGROUND), None)
 
 
 def _skips_labels(entries: list[Entry], labels: range) -> bool:

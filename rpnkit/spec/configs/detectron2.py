@@ -1,6 +1,5 @@
 """detectron2's YAML. The defaults are those of its `config/defaults.py`."""
 
-import re
 from typing import Any
 
 from rpnkit.spec.configs.loading import Unreadable
@@ -20,6 +19,8 @@ _HARMLESS = {
     "MODEL.ANCHOR_GENERATOR.": "ANGLES",  # only the rotated generator reads it
 }
 _ARCHITECTURES = ("GeneralizedRCNN", "ProposalNetwork", "PanopticFPN")
+_STOCK_BACKBONES = ("build_resnet_backbone", "build_resnet_fpn_backbone", "build_retinanet_resnet_fpn_backbone")
+_STOCK_STRIDES = {f"res{n}": 2**n for n in range(2, 6)} | {f"p{n}": 2**n for n in range(2, 8)}
 
 
 def translate(settings: Settings, dialect: str) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
         box_weights=("MODEL.RPN.BBOX_REG_WEIGHTS", [1.0] * 4),
         anchor_offset=("MODEL.ANCHOR_GENERATOR.OFFSET", 0.0),
     )
-    strides = _strides(features, dilated=settings.get("MODEL.RESNETS.RES5_DILATION", 1) == 2)
+    strides = _strides(settings, features)
     settings.check_unread(_HARMLESS, closed=["MODEL.RPN.", "MODEL.ANCHOR_GENERATOR.", "MODEL.PROPOSAL_GENERATOR."])
     return fields | {
         "dialect": dialect,
@@ -56,14 +57,13 @@ def _per_level(values: list[Any], levels: int) -> list[Any]:
     return rows * levels if len(rows) == 1 else rows
 
 
-def _strides(features: list[Any], dilated: bool) -> list[int] | Unreadable:
-    """The config holds no strides, but its ResNet and FPN name each feature map after the logarithm of one."""
-    strides = []
-    for name in features:
-        if not (isinstance(name, str) and (match := re.fullmatch(r"(?:p|res)([0-9])", name))):
-            return Unreadable(
-                f"cannot be told from the name {shown(name)} in MODEL.RPN.IN_FEATURES. "
-                "Give them, as in --set strides=[8,16,32]."
-            )
-        strides.append(16 if dilated and name == "res5" else 2 ** int(match[1]))
-    return strides
+def _strides(settings: Settings, features: list[Any]) -> list[int] | Unreadable:
+    """The config holds no strides. Only the stock backbones are known to name each map after the logarithm of one."""
+    backbone = settings.get("MODEL.BACKBONE.NAME", _STOCK_BACKBONES[0])
+    known = _STOCK_STRIDES | ({"res5": 16} if settings.get("MODEL.RESNETS.RES5_DILATION", 1) == 2 else {})
+    if backbone in _STOCK_BACKBONES and all(isinstance(name, str) and name in known for name in features):
+        return [known[name] for name in features]
+    return Unreadable(
+        f"are not known for the maps {shown(features)} of the backbone {shown(backbone)}. Give those of its "
+        "output_shape(), one for each of MODEL.RPN.IN_FEATURES, as in --set strides=[4,8,16,32,64]."
+    )

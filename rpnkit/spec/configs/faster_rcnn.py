@@ -6,7 +6,8 @@ import numpy as np
 
 from rpnkit.errors import InputError
 from rpnkit.spec.anchors import cell_anchors
-from rpnkit.spec.configs.settings import Settings
+from rpnkit.spec.configs.loading import Unreadable
+from rpnkit.spec.configs.settings import Settings, shown
 from rpnkit.spec.dialects import DIALECTS
 
 # Keys that only one of the two has.
@@ -39,6 +40,8 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
         nms_thresh=("TEST.RPN_NMS_THRESH", 0.7),
         min_size=("TEST.RPN_MIN_SIZE", 16 if rules.size_test else 0),
     )
+    if rules.size_test:
+        fields["min_size"] = _scaled_min_size(settings, fields["min_size"])
     on_cpu = not settings.flag("USE_GPU_NMS", True)
     if rules.nms == "never":
         top_n = ("TEST.RPN_TOP_N", 5000)
@@ -56,3 +59,18 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
     settings.check_unread(_HARMLESS, closed=["TEST.RPN_"])
     anchoring = {"strides": [_STRIDE], "anchor_sizes": [sizes], "aspect_ratios": ratios}
     return fields | anchoring | {"dialect": dialect, "fpn_post_nms_top_n": fields["post_nms_top_n"]}
+
+
+def _scaled_min_size(settings: Settings, min_size: Any) -> Any:
+    """py-faster-rcnn tests sizes in the photo's own pixels, and a post-processor never learns how it was resized."""
+    scale = settings.get("IM_SCALE", None)
+    if type(min_size) not in (int, float) or not 0 < min_size < 1e9:  # no test, or one that the spec refuses
+        return min_size
+    if scale is None:
+        return Unreadable(
+            f"is TEST.RPN_MIN_SIZE, {min_size}, times the factor by which a photo is resized, and the config does not "
+            "hold that. Give it, as in --set IM_SCALE=1.6 for a shorter side of 375 resized to 600."
+        )
+    if type(scale) not in (int, float) or not 0 < scale < 1e9:
+        raise InputError(f"IM_SCALE is {shown(scale)}, but must be a positive number: resized side / original side.")
+    return min_size * scale

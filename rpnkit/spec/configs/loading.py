@@ -1,16 +1,15 @@
-"""From a JSON, YAML or Python config file to plain data, within the limits. JSON and YAML never run code."""
+"""From a JSON or YAML file to plain data, within the limits. Neither ever runs code."""
 
-import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, ClassVar
 
 import yaml
 
-from rpnkit.errors import InputError, RequirementError, require
+from rpnkit.errors import InputError
 from rpnkit.files import StrPath
 from rpnkit.spec.limits import MAX_CONFIG_DEPTH, MAX_CONFIG_VALUES, MAX_TEXT_BYTES
 
@@ -50,13 +49,41 @@ class _Loader(yaml.SafeLoader):
             raise InputError(f"With aliases expanded it has over {MAX_CONFIG_VALUES:,} values, which is the limit.")
         if node.tag.endswith((":int", ":float")) and len(node.value) > 100:
             raise InputError(f"The number on line {node.start_mark.line + 1} is over 100 characters long.")
+        if isinstance(node, yaml.MappingNode) and not is_alias:
+            _check_keys(node)
         return node
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        number = super().construct_yaml_int(node)
+        if re.fullmatch(r"[-+]?0\d+", node.value) and number != int(node.value):
+            return Unreadable(f"is {node.value}, which YAML reads as the octal {number}. Remove the leading zero.")
+        return number
+
+
+class _TextLoader(_Loader):
+    """Leaves each plain value as it is written, where YAML would make numbers of 010 and 12:30, and False of no."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+def _check_keys(mapping: yaml.MappingNode) -> None:
+    """PyYAML keeps the last of two equal keys. A plain value that is only repeated loses nothing."""
+    seen: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    for key, value in mapping.value:
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            first_key, first_value = seen.setdefault(key.value, (key, value))
+            if first_value.value != value.value:
+                raise InputError(
+                    f"The key {key.value!r:.80} is given twice, on lines {first_key.start_mark.line + 1} and "
+                    f"{key.start_mark.line + 1}. Keep one, or merge them."
+                )
 
 
 # YAML 1.1 reads 1e-3 as text.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
 _Loader.add_multi_constructor(
     "tag:yaml.org,2002:python/",
@@ -64,18 +91,22 @@ _Loader.add_multi_constructor(
 )
 
 
-def parse_yaml(text: bytes | str) -> Any:
+def parse_yaml(text: bytes | str, as_text: bool = False) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _TextLoader if as_text else _Loader)
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:  # or a tag's constructor's
         raise InputError(f"It is not valid YAML: {' '.join(str(error).split()):.400}") from error
 
 
-def load_config(path: StrPath) -> dict[str, Any]:
-    """The data of a spec or config file, in the format that its extension names; YAML if that is unknown."""
-    return _load_python(Path(path)) if Path(path).suffix.lower() == ".py" else load_yaml(path)
+def unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """As `dict`, which would drop the first of two values for one key in silence."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) != value and values[key] is not value:  # NaN differs from itself
+            raise InputError(f"The key {key!r:.80} is given twice. Keep one, or merge them.")
+    return values
 
 
 def load_yaml(path: StrPath) -> dict[str, Any]:
@@ -105,21 +136,23 @@ def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     return base | top | {key: _merge(base[key], top[key]) for key in sections}
 
 
-def read_bytes(path: StrPath) -> bytes:
+def read_bytes(path: StrPath, limit: int = MAX_TEXT_BYTES) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            content = file.read(MAX_TEXT_BYTES + 1)
+            # A pipe has no size; and asking for all of a large limit would allocate it.
+            content = file.read(min(max(Path(path).stat().st_size, MAX_TEXT_BYTES), limit) + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(content) > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB, which is the limit for a spec or config file.")
+    if len(content) > limit:
+        raise InputError(f"{path} is over {limit >> 20} MiB, which is the limit for such a file.")
     return content
 
 
 def _load_mapping(path: Path) -> dict[str, Any]:
     content = read_bytes(path)
     try:
-        data = json.loads(content) if path.suffix.lower() == ".json" else parse_yaml(content)
+        is_json = path.suffix.lower() == ".json"
+        data = json.loads(content, object_pairs_hook=unique_keys) if is_json else parse_yaml(content)
     except InputError as error:
         raise InputError(f"Cannot read {path}. {error}") from error
     except RecursionError as error:
@@ -128,36 +161,9 @@ def _load_mapping(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}. It is not valid JSON: {error}.") from error
     if not isinstance(data, dict) or not data:
         raise InputError(f"{path} holds no keys and values, so it is neither a spec nor a config file.")
-    return data
-
-
-def _load_python(path: Path) -> dict[str, Any]:
-    """An mmdetection config. It is Python, and is run as mmdetection itself runs it."""
-    require("mmengine", "export", "Reading an mmdetection config")
-    from unittest.mock import patch
-
-    from mmengine.config import config
-
-    def open_text(name: str, mode: str = "r", encoding: str = "utf-8") -> IO[str]:
-        if mode != "r":
-            return Path(name).open(mode, encoding=encoding)
-        return io.TextIOWrapper(io.BytesIO(read_bytes(name)), encoding="utf-8-sig")
-
-    try:
-        # mmengine opens each base file itself, with no size limit, and fails on a byte-order mark.
-        with patch.object(config, "open", open_text, create=True):
-            return config.Config.fromfile(path, import_custom_modules=False).to_dict()
-    except InputError:
-        raise
-    except RecursionError as error:
-        raise InputError(f"The _base_ files of {path} form a cycle, or it nests too deep.") from error
-    except ImportError as error:
-        raise RequirementError(
-            f"{path} imports from a package, or inherits from one, and that failed: {error}. Install it, or use "
-            "the merged copy of the config that mmdetection writes to its work_dir."
-        ) from error
-    except Exception as error:  # the file is a program, and may raise anything
+    if "_base_" in data:
         raise InputError(
-            f"Cannot read {path} as an mmdetection config: {type(error).__name__}: {error}. "
-            f"If it builds a model, name the function, as in {path.name}:function."
-        ) from error
+            f"{path} has _base_, which is followed only in mmdetection's .py configs. Give the merged copy that "
+            "mmdetection writes to its work_dir. In a detectron2 config, write _BASE_."
+        )
+    return data

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rpnkit.errors import InputError, unknown_name
 from rpnkit.files import StrPath
 from rpnkit.spec.configs import detectron2, faster_rcnn, maskrcnn_benchmark, mmdetection
-from rpnkit.spec.configs.loading import load_config, refuse_unreadable
+from rpnkit.spec.configs.loading import load_yaml, refuse_unreadable
 from rpnkit.spec.configs.overrides import override_spec
+from rpnkit.spec.configs.python_files import load_python
 from rpnkit.spec.configs.settings import Settings, shown
 from rpnkit.spec.dialects import DIALECTS
 from rpnkit.spec.proposals import ProposalSpec
@@ -38,7 +40,8 @@ def read_spec(path: StrPath, overrides: Mapping[str, Any] | None = None) -> Prop
 
     `overrides` holds spec keys or the config's own dotted keys, with Python values or their text.
     """
-    data, overrides = load_config(path), overrides or {}
+    data = load_python(Path(path)) if Path(path).suffix.lower() == ".py" else load_yaml(path)
+    overrides = overrides or {}
     try:
         if "model" not in data and any(key in ProposalSpec.model_fields for key in data):
             if data.pop("training", False):

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.spec.configs.loading import refuse_unreadable
+from rpnkit.spec.configs.loading import refuse_unreadable, unique_keys
 from rpnkit.spec.configs.overrides import parse_value
 from rpnkit.spec.limits import MAX_CONFIG_DEPTH
 
@@ -35,7 +35,7 @@ class Settings:
     """Remembers which keys were read, so that the rest can be checked for misspellings."""
 
     def __init__(self, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-        self._in_file = dict(flatten(config))
+        self._in_file = unique_keys(flatten(config))
         self._overrides = dict(flatten({key: parse_value(value) for key, value in overrides.items()}))
         self.values = self._in_file | self._overrides
         self.origins: dict[str, str] = {}  # the config key behind each spec key that is a plain copy

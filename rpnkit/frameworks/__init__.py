@@ -3,7 +3,7 @@
 Importing this package loads no framework, nor PyTorch: a spec or a config file needs neither.
 """
 
-from rpnkit.frameworks.loading.sources import load_source
+from rpnkit.frameworks.load import load_source
 from rpnkit.frameworks.models import accelerate, adapt, is_supported
 from rpnkit.frameworks.source import Source
 

@@ -1,4 +1,4 @@
-"""Finding the adapter for a live model. An adapter is a package here, with `adapt`, `accelerate` and `as_source`."""
+"""Finding the adapter for a live model. An adapter is a package here, with `as_source` and `accelerate`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,14 @@ _ADAPTERS = {
     "torchvision.models.detection.generalized_rcnn": "torchvision",
     "detectron2.modeling.meta_arch.rcnn": "detectron2",
 }
+_ONE_STAGE = (
+    *(f"torchvision.models.detection.{name}" for name in ("retinanet", "fcos", "ssd")),
+    *(f"detectron2.modeling.meta_arch.{name}" for name in ("retinanet", "dense_detector")),
+)
+ONE_STAGE_ADVICE = (
+    "rpnkit takes two-stage detectors, whose RPN proposes boxes: give a Faster or Mask R-CNN, "
+    "or export this model with its framework's own ONNX route."
+)
 OWN_NETWORK_ROUTE = (
     "For another framework, put rpnkit.export.Proposals(spec) after your own backbone and RPN head, "
     "and give that module as FILE.py:function."
@@ -35,7 +43,7 @@ def adapt(model: nn.Module, proposals_only: bool = False) -> Detector:
     Raises:
         InputError: naming the part of `model` that would not be reproduced.
     """
-    return adapter_of(model).adapt(model, proposals_only)
+    return adapter_of(model).as_source(model, {}, proposals_only).detector
 
 
 def accelerate(model: nn.Module) -> nn.Module:
@@ -45,8 +53,10 @@ def accelerate(model: nn.Module) -> nn.Module:
 
 def adapter_of(model: Any) -> ModuleType:
     name = _adapter_name(model)
+    if any(base.__module__ in _ONE_STAGE for base in type(model).__mro__):
+        raise InputError(f"{type(model).__name__} is a one-stage detector. {ONE_STAGE_ADVICE}")
     if name is None:
-        wrapped = [key for key in ("module", "_orig_mod", "model") if is_supported(getattr(model, key, None))]
+        wrapped = [key for key, part in getattr(model, "_modules", {}).items() if is_supported(part)]
         raise InputError(
             f"{type(model).__name__} is not a Faster or Mask R-CNN of torchvision or detectron2. "
             + (f"Give the model that it wraps, its attribute {wrapped[0]!r}." if wrapped else OWN_NETWORK_ROUTE)

@@ -4,32 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from copy import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
-from rpnkit.spec import ModelSpec
+from rpnkit.spec import ModelSpec, ProposalSpec
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
-
+    from rpnkit.frameworks.live.original import Original, Pixels
     from rpnkit.reference import Detector
     from rpnkit.runtime import Detections
-
-Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
-
-
-class Original(Protocol):
-    """A model run by its framework's own code, which is what an export is compared with."""
-
-    model: nn.Module
-
-    def inputs(self, photo: Pixels) -> dict[str, NDArray]: ...
-
-    def detect(self, photo: Pixels) -> Detections: ...
 
 
 @dataclass(frozen=True)
@@ -37,24 +24,37 @@ class Source:
     """A post-processor's spec, or a model that takes images."""
 
     spec: ModelSpec
-    exportable: Any  # what `export.to_onnx` takes: a ProposalSpec, a Detector, or the user's own module
+    exportable: Any  # what is traced: a ProposalSpec, a Detector, or a view of the user's own network
     detector: Detector | None = None
     original: Original | None = None
+
+    @classmethod
+    def of_postprocessor(cls, proposals: ProposalSpec) -> Source:
+        return cls(ModelSpec.of_postprocessor(proposals), proposals)
+
+    @classmethod
+    def of_detector(cls, detector: Detector, original: Original) -> Source:
+        """`detector` keeps `original`, so that exporting it alone is still checked against the model's own call."""
+        vars(detector)["original"] = original
+        return cls(detector.spec, detector, detector, original)
 
     def inputs(self, photo: Pixels) -> dict[str, NDArray]:
         """`images` [1, 3, H, W] and `image_sizes` [1, 2], as the framework resizes, normalises and pads `photo`."""
         return self._original().inputs(photo)
 
     def detect(self, photo: Pixels) -> Detections:
-        """What the framework finds in `photo` alone, with its masks not yet pasted."""
+        """What the user's own model finds in `photo` alone. Its full masks are those that the framework pasted."""
         return self._original().detect(photo)
 
     def describe(self, **changes: Any) -> Source:
-        """This source with `changes` to its spec, which its detector takes on too."""
-        spec = self.spec.replace(**changes)
-        if self.detector is not None:
-            self.detector.spec = spec
-        return replace(self, spec=spec)
+        """A copy of this source with `changes` to its spec."""
+        spec, detector, original = self.spec.replace(**changes), copy(self.detector), copy(self.original)
+        for part in (detector, original):
+            if part is not None:
+                part.spec = spec
+        if detector is not None and original is not None:
+            return Source.of_detector(detector, original)
+        return Source(spec, self.exportable, None, original)
 
     def _original(self) -> Original:
         if self.original is None:
@@ -71,23 +71,3 @@ def as_assumed(settings: Mapping[str, Any]) -> dict[str, str]:
         key: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
         for key, value in settings.items()
     }
-
-
-def host_inputs(images: Tensor, image_sizes: Any) -> dict[str, NDArray]:
-    return {"images": images.float().cpu().numpy(), "image_sizes": np.array(image_sizes, np.int32)}
-
-
-def host_detections(
-    spec: ModelSpec, photo: Pixels, boxes: Tensor, scores: Tensor, labels: Tensor | None, masks: Tensor | None
-) -> Detections:
-    """A framework's result for `photo`, in the form that the runtime gives. `masks` are [n, 1, M, M]."""
-    from rpnkit.runtime import Detections
-
-    return Detections(
-        boxes=boxes.float().cpu().numpy(),
-        scores=scores.float().cpu().numpy(),
-        labels=np.zeros(len(boxes), np.int32) if labels is None else labels.int().cpu().numpy(),
-        photo_size=(photo.shape[0], photo.shape[1]),
-        box_masks=None if masks is None else masks[:, 0].float().cpu().numpy(),
-        mask_paste=spec.detections.rules.mask_paste if spec.detections else "resize",
-    )

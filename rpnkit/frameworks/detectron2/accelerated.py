@@ -8,16 +8,21 @@ from detectron2.structures import Boxes, Instances
 from torch import nn
 
 from rpnkit.frameworks.acceleration.inference import find, paste_masks
-from rpnkit.frameworks.detectron2.adapter import Layout, examine, input_settings, wire
-from rpnkit.frameworks.live import refuse, view_of
+from rpnkit.frameworks.acceleration.subclassing import Accelerated, put_in_front, require_same_tensors
+from rpnkit.frameworks.detectron2.adapter import Layout, wire
+from rpnkit.frameworks.detectron2.replaced import overrides_in
+from rpnkit.frameworks.detectron2.sources import read_model
+from rpnkit.frameworks.live.refusals import refuse
+from rpnkit.frameworks.live.views import view_of
 
 _MASK_THRESHOLD = 0.5
 
 
-class AcceleratedRCNN(GeneralizedRCNN):
+class AcceleratedRCNN(Accelerated):
     """The same modules and state dict. Training, and masks for boxes that the caller gives, are detectron2's own."""
 
     layout: Layout
+    preprocess_image: Any
 
     @torch.no_grad()
     def inference(
@@ -27,32 +32,37 @@ class AcceleratedRCNN(GeneralizedRCNN):
         do_postprocess: bool = True,
     ) -> list[Any]:
         if self.training or detected_instances is not None:
-            return super().inference(batched_inputs, detected_instances, do_postprocess)
-        images = self.preprocess_image(batched_inputs)
-        detector = wire(self, self.layout)  # on every call, since people change thresholds between calls
+            return super().inference(batched_inputs, detected_instances, do_postprocess)  # type: ignore[misc]
+        # Both on every call, since people change thresholds and add hooks between calls.
+        self.require_no_new(overrides_in(self, proposals_only=False))
+        detector = wire(self, self.layout)
         assert detector.spec.detections
+        paste_rule, extra_outputs = detector.spec.detections.rules.mask_paste, detector.spec.extra_outputs
+
+        images = self.preprocess_image(batched_inputs)
         results = []
         found_per_image = find(detector, images.tensor, images.image_sizes)
         for given, size, found in zip(batched_inputs, images.image_sizes, found_per_image, strict=True):
-            result = Instances(
-                size, pred_boxes=Boxes(found["boxes"]), scores=found["scores"], pred_classes=found["labels"]
-            )
-            if "masks" in found:  # under another name, they are filtered with the boxes but not pasted
-                result.set("box_masks" if do_postprocess else "pred_masks", found["masks"][:, None])
-            if do_postprocess:
-                result = detector_postprocess(result, given.get("height", size[0]), given.get("width", size[1]))
-                if (masks := result.get_fields().pop("box_masks", None)) is not None:
-                    rule, boxes = detector.spec.detections.rules.mask_paste, result.pred_boxes.tensor
-                    result.pred_masks = paste_masks(rule, masks[:, 0], boxes, result.image_size, _MASK_THRESHOLD)
-            results.append({"instances": result} if do_postprocess else result)
+            rows = {"pred_boxes": Boxes(found["boxes"]), "scores": found["scores"], "pred_classes": found["labels"]}
+            if not do_postprocess:
+                results.append(Instances(size, **rows, **{f"pred_{n}": found[n][:, None] for n in extra_outputs}))
+                continue
+            # Under their own names, the maps are filtered with the boxes but not pasted.
+            result = Instances(size, **rows, **{name: found[name] for name in extra_outputs})
+            result = detector_postprocess(result, given.get("height", size[0]), given.get("width", size[1]))
+            for name in extra_outputs:
+                maps, boxes = result.get_fields().pop(name), result.pred_boxes.tensor
+                result.set(f"pred_{name}", paste_masks(paste_rule, maps, boxes, result.image_size, _MASK_THRESHOLD))
+            results.append({"instances": result})
         return results
 
 
-def accelerate(model: nn.Module) -> AcceleratedRCNN:
+def accelerate(model: nn.Module) -> nn.Module:
     if not isinstance(model, GeneralizedRCNN):
         refuse(f"{type(model).__name__} under accelerate", "It needs a GeneralizedRCNN.")
+    source, layout = read_model(model, {}, proposals_only=False)
+    require_same_tensors(source)
     fast = view_of(model)
-    fast.layout = examine(fast, proposals_only=False, inputs=input_settings(model))
-    wire(fast, fast.layout)  # a setting that we cannot take is refused now
-    fast.__class__ = AcceleratedRCNN
+    fast.layout, fast.accepted_overrides = layout, layout.overrides
+    put_in_front(AcceleratedRCNN, fast)
     return fast

@@ -7,17 +7,16 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from detectron2.layers import ROIAlign
-from detectron2.modeling import GeneralizedRCNN, ProposalNetwork, StandardROIHeads
+from detectron2.modeling import ProposalNetwork, StandardROIHeads
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
-from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator import RPN
 from detectron2.modeling.roi_heads import BaseMaskRCNNHead, FastRCNNOutputLayers
 from torch import Tensor, nn
 
-from rpnkit.frameworks import live
-from rpnkit.frameworks.live import PROPOSALS_ROUTE, refuse, require_stock
+from rpnkit.frameworks.detectron2.replaced import overrides_in
+from rpnkit.frameworks.live.customised import Override
+from rpnkit.frameworks.live.refusals import PROPOSALS_ROUTE, per_channel, refuse, require_scale_limit, square_side
 from rpnkit.reference import Detector
 from rpnkit.spec import DetectionSpec, ModelSpec, PreprocessSpec, ProposalSpec, RoiAlignSpec, standard_steps
 
@@ -32,6 +31,7 @@ class Layout:
     aspect_ratios: list[list[float]]
     preprocess: PreprocessSpec
     proposals_only: bool
+    overrides: list[Override]
 
 
 class Features(nn.Module):
@@ -72,29 +72,18 @@ def input_settings(model: nn.Module) -> dict[str, Any]:
     return {"INPUT.MIN_SIZE_TEST": 800, "INPUT.MAX_SIZE_TEST": 1333, "INPUT.FORMAT": order}
 
 
-def adapt(model: nn.Module, proposals_only: bool, inputs: dict[str, Any] | None = None) -> Detector:
-    view, inputs = live.view_of(model).eval(), inputs or {}
-    defaults = input_settings(model)
-    detector = wire(view, examine(view, proposals_only, defaults | inputs)).eval()
-    assumed = {key: str(value) for key, value in defaults.items() if key not in inputs}
-    detector.spec = detector.spec.replace(assumed=assumed)
-    return detector
-
-
 def examine(model: Any, proposals_only: bool, inputs: dict[str, Any]) -> Layout:
     """Refuse what our stages would not reproduce, and read the anchors and the pre-processing."""
-    if isinstance(model, ProposalNetwork):
-        require_stock("the model", model, ProposalNetwork, ["forward"])
-        proposals_only = True
-    else:
-        require_stock("the model", model, GeneralizedRCNN, ["forward", "inference", "preprocess_image", "_postprocess"])
-    _check_first_stage(model.proposal_generator)
+    proposals_only = proposals_only or isinstance(model, ProposalNetwork)
+    overrides = overrides_in(model, proposals_only)
+    scale_limit = model.proposal_generator.box2box_transform.scale_clamp
+    require_scale_limit("proposal_generator.box2box_transform.scale_clamp", scale_limit)
     if not proposals_only:
         _check_second_stage(model.roi_heads)
     generator = model.proposal_generator.anchor_generator
     levels = [_sizes_and_ratios(generator, cell) for cell in generator.cell_anchors]
     sizes, ratios = (list(part) for part in zip(*levels, strict=True))
-    return Layout(sizes, ratios, _preprocess(model, inputs), proposals_only)
+    return Layout(sizes, ratios, _preprocess(model, inputs), proposals_only, overrides)
 
 
 def wire(model: Any, layout: Layout) -> Detector:
@@ -121,35 +110,15 @@ def wire(model: Any, layout: Layout) -> Detector:
     return Detector(ModelSpec(steps=steps, preprocess=layout.preprocess), networks)
 
 
-def _check_first_stage(rpn: RPN) -> None:
-    require_stock("proposal_generator", rpn, RPN, ["forward", "predict_proposals", "_decode_proposals"])
-    name = "proposal_generator.anchor_generator"
-    require_stock(name, rpn.anchor_generator, DefaultAnchorGenerator, ["forward", "_grid_anchors"])
-    _check_coder("proposal_generator.box2box_transform", rpn.box2box_transform)
-
-
 def _check_second_stage(heads: StandardROIHeads) -> None:
-    steps = ["forward", "forward_with_given_boxes", "_forward_box", "_forward_mask"]
-    require_stock("roi_heads", heads, StandardROIHeads, steps, PROPOSALS_ROUTE)
     if heads.keypoint_on:
         refuse("the keypoint head", PROPOSALS_ROUTE)
-    predictor, steps = heads.box_predictor, ["inference", "predict_boxes", "predict_probs"]
-    require_stock("roi_heads.box_predictor", predictor, FastRCNNOutputLayers, steps, PROPOSALS_ROUTE)
+    predictor = heads.box_predictor
     if getattr(predictor, "use_sigmoid_ce", False):  # in releases after 0.6
         refuse("sigmoid class scores (USE_SIGMOID_CE)", PROPOSALS_ROUTE)
-    _check_coder("roi_heads.box_predictor.box2box_transform", predictor.box2box_transform)
-    if heads.mask_on:
-        require_stock("roi_heads.mask_head", heads.mask_head, BaseMaskRCNNHead, ["forward"], PROPOSALS_ROUTE)
-    for name in ["box_pooler", *(["mask_pooler"] if heads.mask_on else [])]:
-        pooler = getattr(heads, name)
-        require_stock(f"roi_heads.{name}", pooler, ROIPooler, ["forward"], PROPOSALS_ROUTE)
-        for level in pooler.level_poolers:
-            require_stock(f"the pooling of roi_heads.{name}", level, ROIAlign, ["forward"], PROPOSALS_ROUTE)
-
-
-def _check_coder(name: str, coder: Box2BoxTransform) -> None:
-    require_stock(name, coder, Box2BoxTransform, ["apply_deltas"])
-    live.require_scale_limit(f"{name}.scale_clamp", coder.scale_clamp)
+    require_scale_limit(
+        "roi_heads.box_predictor.box2box_transform.scale_clamp", predictor.box2box_transform.scale_clamp
+    )
 
 
 def _sizes_and_ratios(generator: DefaultAnchorGenerator, cell: Tensor) -> tuple[list[float], list[float]]:
@@ -174,10 +143,7 @@ def _sizes_and_ratios(generator: DefaultAnchorGenerator, cell: Tensor) -> tuple[
 
 
 def _preprocess(model: Any, inputs: dict[str, Any]) -> PreprocessSpec:
-    mean, std = (
-        [float(str(v)) for v in t.flatten().float().cpu().numpy()] for t in (model.pixel_mean, model.pixel_std)
-    )
-    live.require_rgb(mean)
+    mean, std = (per_channel(name, _decimals(getattr(model, name))) for name in ("pixel_mean", "pixel_std"))
     if getattr(model.backbone, "padding_constraints", {}).get("square_size"):  # in releases after 0.6
         refuse("a backbone that pads every photo to one square", "It must take any multiple of its stride.")
     return PreprocessSpec.from_dict(
@@ -192,6 +158,11 @@ def _preprocess(model: Any, inputs: dict[str, Any]) -> PreprocessSpec:
             "size_divisible": max(model.backbone.size_divisibility, 1),
         }
     )
+
+
+def _decimals(values: Tensor) -> list[float]:
+    """The shortest decimals that give these float32 values back."""
+    return [float(str(value)) for value in values.flatten().float().cpu().numpy()]
 
 
 def _proposals(rpn: RPN, layout: Layout) -> ProposalSpec:
@@ -220,7 +191,7 @@ def _pooling(name: str, pooler: ROIPooler, features: list[str], names: list[str]
             "dialect": _DIALECT,
             "features": [names.index(feature) for feature in features],
             "strides": [round(1 / level.spatial_scale) for level in pooler.level_poolers],
-            "output_size": live.square_side(name, pooler.output_size),
+            "output_size": square_side(name, pooler.output_size),
             "sampling_ratio": max(first.sampling_ratio, 0),
             "aligned": first.aligned,
             "canonical_size": pooler.canonical_box_size,

@@ -9,7 +9,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.frameworks.live import refuse
+from rpnkit.frameworks.live.refusals import refuse
 from rpnkit.frameworks.loading.checkpoints import CLASS_SCORES, Checkpoint
 from rpnkit.spec import limits
 from rpnkit.spec.configs.loading import refuse_unreadable

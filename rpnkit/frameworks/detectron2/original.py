@@ -1,51 +1,100 @@
-"""A detectron2 model run by detectron2's own code, one photo at a time, in the steps of its DefaultPredictor."""
+"""The user's own detectron2 model, called as its DefaultPredictor calls it."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.modeling import GeneralizedRCNN, detector_postprocess
+from detectron2.structures import ImageList, Instances
 from numpy.typing import NDArray
 
-from rpnkit.frameworks.live import view_of
-from rpnkit.frameworks.source import Pixels, host_detections, host_inputs
-from rpnkit.runtime import Detections
+from rpnkit.frameworks.live.borrowing import after_call
+from rpnkit.frameworks.live.original import Original, Pixels, ProposalsReached, host_inputs
+from rpnkit.frameworks.live.own_detections import OwnDetections
+from rpnkit.frameworks.live.recording import Recording
 from rpnkit.spec import ModelSpec
 
 
-class Original:
-    def __init__(self, model: Any, spec: ModelSpec) -> None:
+class Detectron2Original(Original):
+    model: Any
+
+    def __init__(self, model: Any, spec: ModelSpec, feature_names: Sequence[str]) -> None:
+        super().__init__(model, spec)
         assert spec.preprocess
-        self.model, self.spec = view_of(model).eval(), spec
+        self.feature_names = feature_names
         self.resize = ResizeShortestEdge([spec.preprocess.min_size] * 2, spec.preprocess.max_size)
         self.channel_step = -1 if spec.preprocess.channel_order == "BGR" else 1
 
     def inputs(self, photo: Pixels) -> dict[str, NDArray]:
-        images = self._padded(photo)
+        with self.running():
+            # A ProposalNetwork has these same steps, but inside its `forward`.
+            images = GeneralizedRCNN.preprocess_image(self.model, [self._entry(photo, resize=True)])
         return host_inputs(images.tensor, images.image_sizes)
 
-    @torch.no_grad()
-    def detect(self, photo: Pixels) -> Detections:
-        if self.spec.kind == "proposer":
-            images = self._padded(photo)
-            (found,), _ = self.model.proposal_generator(images, self.model.backbone(images.tensor), None)
-            found = detector_postprocess(found, *photo.shape[:2])
-            boxes, scores = found.proposal_boxes.tensor, found.objectness_logits.sigmoid()
-            return host_detections(self.spec, photo, boxes, scores, None, None)
-        (found,) = self.model.inference(self._batch(photo), do_postprocess=False)
-        if found.has("pred_masks"):  # under another name they are filtered with the boxes, but not pasted
-            found.box_masks = found.pred_masks
-            found.remove("pred_masks")
-        found = detector_postprocess(found, *photo.shape[:2])
-        masks = found.get_fields().get("box_masks")
-        return host_detections(self.spec, photo, found.pred_boxes.tensor, found.scores, found.pred_classes, masks)
+    def call(self, photo: Pixels) -> Instances:
+        return self._call([self._entry(photo, resize=True)])[0]
 
-    def _batch(self, photo: Pixels) -> list[dict[str, Any]]:
-        ordered = photo[:, :, :: self.channel_step]
-        resized = self.resize.get_transform(ordered).apply_image(ordered)
-        return [{"image": torch.from_numpy(resized.astype(np.float32)).permute(2, 0, 1)}]
+    def detect(self, photo: Pixels) -> OwnDetections:
+        size = (photo.shape[0], photo.shape[1])
+        with self.running():
+            if self.spec.extra_outputs:
+                after_call(self.model.roi_heads, self._keep_unpasted)
+            found = self.call(photo)
+        rows = self._rows(found, "unpasted")
+        return OwnDetections.from_tensors(self.spec, size, rows, found.get_fields().get("pred_masks"))
 
-    def _padded(self, photo: Pixels) -> Any:
-        # A ProposalNetwork has these same steps, but inside its `forward`.
-        return GeneralizedRCNN.preprocess_image(self.model, self._batch(photo))
+    def _keep_unpasted(self, output: tuple[list[Instances], Any]) -> None:
+        """Under another name, the maps are filtered with the boxes but not pasted."""
+        for found in output[0]:
+            for name in self.spec.extra_outputs:
+                found.set(f"unpasted_{name}", found.get(f"pred_{name}"))
+
+    def _rows(self, found: Instances, maps_prefix: str) -> dict[str, torch.Tensor]:
+        if not self.spec.detections:
+            return {"boxes": found.proposal_boxes.tensor, "scores": found.objectness_logits.sigmoid()}
+        rows = {"boxes": found.pred_boxes.tensor, "scores": found.scores, "labels": found.pred_classes}
+        return rows | {name: found.get(f"{maps_prefix}_{name}")[:, 0] for name in self.spec.extra_outputs}
+
+    def _entry(self, photo: Pixels, resize: bool) -> dict[str, Any]:
+        pixels = photo[:, :, :: self.channel_step]
+        if resize:
+            pixels = self.resize.get_transform(pixels).apply_image(pixels)
+        image = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)
+        return {"image": image, "height": photo.shape[0], "width": photo.shape[1]}
+
+    def _call(self, entries: list[dict[str, Any]]) -> list[Instances]:
+        if self.spec.detections:
+            return [result["instances"] for result in self.model(entries)]
+        proposed: list[Instances] = []
+
+        def stop(_module: Any, _inputs: Any, output: tuple[list[Instances], Any]) -> None:
+            proposed.extend(output[0])
+            raise ProposalsReached
+
+        with self.model.proposal_generator.register_forward_hook(stop), suppress(ProposalsReached):
+            self.model(entries)
+        return [detector_postprocess(p, e["height"], e["width"]) for p, e in zip(proposed, entries, strict=True)]
+
+    def _record(self, photos: Sequence[Pixels], recording: Recording) -> None:
+        model, rpn = self.model, self.model.proposal_generator
+
+        def note_inputs(_module: Any, inputs: tuple[ImageList, dict[str, torch.Tensor], Any]) -> None:
+            recording.note_inputs(inputs[0].tensor, inputs[0].image_sizes)
+            recording.note_features(inputs[1][name] for name in self.feature_names)
+
+        def note_results(output: tuple[list[Instances], Any]) -> None:
+            per_image = [self._rows(found, "pred") for found in output[0]]
+            for name in per_image[0]:
+                recording.note(name, (rows[name] for rows in per_image))
+
+        rpn.register_forward_pre_hook(note_inputs)
+        after_call(rpn.rpn_head, lambda output: recording.swap_rpn_head(*output))
+        if self.spec.detections:
+            after_call(rpn, lambda out: recording.note("proposal_boxes", (p.proposal_boxes.tensor for p in out[0])))
+            after_call(model.roi_heads.box_predictor, lambda output: recording.swap_box_head(*output))
+        after_call(model.roi_heads if self.spec.detections else rpn, note_results)
+        fields = [found.get_fields() for found in self._call([self._entry(photo, resize=False) for photo in photos])]
+        recording.returned = {name: [getattr(f[name], "tensor", f[name]) for f in fields] for name in fields[0]}

@@ -1,6 +1,7 @@
 """Checkpoints as people save them. A pickle may name only the data types listed here, so no file runs code."""
 
 import codecs
+import hashlib
 import pickle
 import re
 import warnings
@@ -8,6 +9,7 @@ from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -59,6 +61,14 @@ class _DataUnpickler(pickle.Unpickler):
 class Checkpoint:
     path: StrPath
     tensors: dict[str, Tensor]  # by name, without the prefixes of wrappers
+
+    @cached_property
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with Path(self.path).open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
 
     def num_labels(self) -> int:
         """The number of classes, the background included."""

@@ -1,22 +1,22 @@
 """A live torchvision Faster or Mask R-CNN, read into specs and plain networks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
 from rpnkit.errors import InputError
-from rpnkit.frameworks import live
-from rpnkit.frameworks.live import PROPOSALS_ROUTE, refuse, require_stock
+from rpnkit.frameworks.live.customised import Override
+from rpnkit.frameworks.live.refusals import PROPOSALS_ROUTE, describe_error, refuse, require_scale_limit, square_side
+from rpnkit.frameworks.torchvision.replaced import overrides_in, pooler_names
+from rpnkit.frameworks.torchvision.transform import read_preprocess, steps_switched_off
 from rpnkit.reference import Detector
 from rpnkit.spec import DetectionSpec, ModelSpec, PreprocessSpec, ProposalSpec, RoiAlignSpec, standard_steps
 
@@ -29,7 +29,11 @@ class Layout:
     """What only running the networks tells: the model holds no strides, and its heads may be any modules."""
 
     strides: dict[str, int]  # by the name of the feature map, in the backbone's order
-    num_classes: int | None  # without the background; None when the second stage is left out
+    preprocess: PreprocessSpec
+    switched_off: frozenset[str]  # the transform's steps that do nothing
+    overrides: list[Override]
+    num_classes: int | None = None  # without the background; None when the second stage is left out
+    pooler_caches: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # each one's `scales` and `map_levels`
 
 
 class Features(nn.Module):
@@ -47,35 +51,50 @@ def by_name(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
     return {"0": features} if isinstance(features, Tensor) else features
 
 
-def adapt(model: GeneralizedRCNN, proposals_only: bool) -> Detector:
-    view = live.view_of(model).eval()
-    return wire(view, examine(view, proposals_only)).eval()
-
-
 def examine(model: GeneralizedRCNN, proposals_only: bool) -> Layout:
-    """Refuse what our stages would not reproduce, then run the networks of `model`, in eval mode, on a blank image."""
-    _check_first_stage(model)
-    if not proposals_only:
-        _check_second_stage(model.roi_heads)
-    width, height = model.transform.fixed_size or (_PROBE_SIDE, _PROBE_SIDE)
-    height, width = (side + -side % model.transform.size_divisible for side in (height, width))
-    blank = next(model.backbone.parameters()).new_zeros(1, 3, height, width)
+    """Refuse what our stages would not reproduce, then run the networks of a view, in eval mode, on a blank image."""
+    has_masks = not proposals_only and isinstance(model.roi_heads, RoIHeads) and model.roi_heads.has_mask()
+    switched_off = steps_switched_off(model.transform, has_masks)
+    overrides = overrides_in(model, proposals_only, switched_off)
+    recipe = read_preprocess(model.transform, switched_off)
+    _check_first_stage(model.rpn)
+    height, width = (side + -side % recipe.size_divisible for side in recipe.fixed_size or (_PROBE_SIDE, _PROBE_SIDE))
+    blank = next(model.parameters()).new_zeros(1, 3, height, width)
     with torch.no_grad():
-        features = by_name(model.backbone(blank))
+        features = _run_backbone(model.backbone, blank)
         # To the nearest power of two, as the pooler does. The anchors' steps come from each input's own grid.
         strides = {name: 2 ** round(math.log2(height / feature.shape[2])) for name, feature in features.items()}
         _check_anchors(model.rpn, list(features.values()))
-        if proposals_only:
-            return Layout(strides, None)
-        heads, pooled, maps = model.roi_heads, {}, {name: feature.float() for name, feature in features.items()}
-        for name in _pooler_names(heads):
-            _pooling(f"roi_heads.{name}", getattr(heads, name), strides)
-            # A pooler keeps the scales that its first call infers, and a photo that is mostly padding would mislead it.
-            pooled[name] = getattr(heads, name)(maps, [blank.new_zeros(2, 4).float()], [(height, width)]).to(blank)
-        logits, deltas = heads.box_predictor(heads.box_head(pooled["box_roi_pool"]))
+        layout = Layout(strides, recipe, switched_off, overrides)
+        return layout if proposals_only else _with_second_stage(layout, model.roi_heads, features, blank)
+
+
+def _run_backbone(backbone: nn.Module, blank: Tensor) -> dict[str, Tensor]:
+    try:
+        return by_name(backbone(blank))
+    except Exception as error:  # it is the user's code
+        refuse(
+            f"a backbone that fails on a {blank.shape[2]}x{blank.shape[3]} RGB image ({describe_error(error)})",
+            "It must take three-channel photos. If it takes one size only, give the model that fixed_size.",
+        )
+
+
+def _with_second_stage(layout: Layout, heads: RoIHeads, features: dict[str, Tensor], blank: Tensor) -> Layout:
+    if heads.has_keypoint():
+        refuse("the keypoint head", f"Set roi_heads.keypoint_head to None to do without it. {PROPOSALS_ROUTE}")
+    require_scale_limit("roi_heads.box_coder.bbox_xform_clip", heads.box_coder.bbox_xform_clip)
+    maps, boxes = {name: feature.float() for name, feature in features.items()}, blank.new_zeros(2, 4).float()
+    pooled, caches = {}, {}
+    for name in pooler_names(heads):
+        pooler = getattr(heads, name)
+        _pooling(f"roi_heads.{name}", pooler, layout.strides)
+        # A pooler keeps the scales that its first call infers, and a photo that is mostly padding would mislead it.
+        pooled[name] = MultiScaleRoIAlign.forward(pooler, maps, [boxes], [blank.shape[2:]]).to(blank)
+        caches[name] = (pooler.scales, pooler.map_levels)
+    logits, deltas = heads.box_predictor(heads.box_head(pooled["box_roi_pool"]))
     if deltas[0].numel() != 4 * logits.shape[1]:
         refuse(f"a box predictor with {logits.shape[1]} scores and {deltas[0].numel()} deltas", PROPOSALS_ROUTE)
-    return Layout(strides, logits.shape[1] - 1)
+    return replace(layout, num_classes=logits.shape[1] - 1, pooler_caches=caches)
 
 
 def wire(model: GeneralizedRCNN, layout: Layout) -> Detector:
@@ -90,19 +109,12 @@ def wire(model: GeneralizedRCNN, layout: Layout) -> Detector:
             second_stage["mask_pooling"] = _pooling("roi_heads.mask_roi_pool", heads.mask_roi_pool, layout.strides)
             networks["mask_head"] = nn.Sequential(heads.mask_head, heads.mask_predictor)
     steps = standard_steps(_proposals(model.rpn, layout), **second_stage)
-    return Detector(ModelSpec(steps=steps, preprocess=_preprocess(model.transform)), networks)
+    return Detector(ModelSpec(steps=steps, preprocess=layout.preprocess), networks)
 
 
-def _check_first_stage(model: GeneralizedRCNN) -> None:
-    require_stock("the model", model, GeneralizedRCNN, ["forward", "eager_outputs"])
-    steps = ["forward", "normalize", "resize", "batch_images", "postprocess"]
-    require_stock("transform", model.transform, GeneralizedRCNNTransform, steps)
-    live.require_rgb(model.transform.image_mean)
-    steps = ["forward", "filter_proposals", "_get_top_n_idx", "pre_nms_top_n", "post_nms_top_n"]
-    require_stock("rpn", model.rpn, RegionProposalNetwork, steps)
-    _check_coder("rpn.box_coder", model.rpn.box_coder)
-    anchors = model.rpn.anchor_generator
-    require_stock("rpn.anchor_generator", anchors, AnchorGenerator, ["forward", "grid_anchors", "set_cell_anchors"])
+def _check_first_stage(rpn: RegionProposalNetwork) -> None:
+    require_scale_limit("rpn.box_coder.bbox_xform_clip", rpn.box_coder.bbox_xform_clip)
+    anchors = rpn.anchor_generator
     stated = AnchorGenerator(anchors.sizes, anchors.aspect_ratios).cell_anchors
     # A run under autocast leaves the generator's own copy rounded to bfloat16.
     if len(stated) != len(anchors.cell_anchors) or not all(
@@ -115,19 +127,6 @@ def _check_first_stage(model: GeneralizedRCNN) -> None:
         )
 
 
-def _check_second_stage(heads: RoIHeads) -> None:
-    require_stock("roi_heads", heads, RoIHeads, ["forward", "postprocess_detections"], PROPOSALS_ROUTE)
-    if heads.has_keypoint():
-        refuse("the keypoint head", f"Set roi_heads.keypoint_head to None to do without it. {PROPOSALS_ROUTE}")
-    _check_coder("roi_heads.box_coder", heads.box_coder)
-    for name in _pooler_names(heads):
-        require_stock(f"roi_heads.{name}", getattr(heads, name), MultiScaleRoIAlign, ["forward"], PROPOSALS_ROUTE)
-
-
-def _pooler_names(heads: RoIHeads) -> list[str]:
-    return ["box_roi_pool", *(["mask_roi_pool"] if heads.has_mask() else [])]
-
-
 def _check_anchors(rpn: RegionProposalNetwork, features: list[Tensor]) -> None:
     scored = [level.shape[1] for level in rpn.head(features)[0]]
     if (placed := rpn.anchor_generator.num_anchors_per_location()) != scored:
@@ -135,26 +134,6 @@ def _check_anchors(rpn: RegionProposalNetwork, features: list[Tensor]) -> None:
             f"On each level, the RPN head scores {scored} anchors a cell, but the anchor generator gives {placed}. "
             "Give the anchor_sizes and aspect_ratios of the training."
         )
-
-
-def _check_coder(name: str, coder: BoxCoder) -> None:
-    require_stock(name, coder, BoxCoder, ["decode", "decode_single"])
-    live.require_scale_limit(f"{name}.bbox_xform_clip", coder.bbox_xform_clip)
-
-
-def _preprocess(transform: GeneralizedRCNNTransform) -> PreprocessSpec:
-    return PreprocessSpec.from_dict(
-        {
-            "resize": "float-bilinear",
-            "min_size": transform.min_size[-1],
-            "max_size": transform.max_size,
-            "fixed_size": transform.fixed_size and transform.fixed_size[::-1],  # torchvision's is (width, height)
-            "pixel_scale": 1 / 255,
-            "mean": [float(value) for value in transform.image_mean],
-            "std": [float(value) for value in transform.image_std],
-            "size_divisible": transform.size_divisible,
-        }
-    )
 
 
 def _proposals(rpn: RegionProposalNetwork, layout: Layout) -> ProposalSpec:
@@ -165,9 +144,9 @@ def _proposals(rpn: RegionProposalNetwork, layout: Layout) -> ProposalSpec:
             "strides": list(layout.strides.values()),
             "anchor_sizes": rpn.anchor_generator.sizes,
             "aspect_ratios": ratios[0] if len(set(ratios)) == 1 else ratios,
-            "pre_nms_top_n": rpn.pre_nms_top_n(),
-            "post_nms_top_n": rpn.post_nms_top_n(),
-            "fpn_post_nms_top_n": rpn.post_nms_top_n(),
+            "pre_nms_top_n": rpn._pre_nms_top_n["testing"],
+            "post_nms_top_n": rpn._post_nms_top_n["testing"],
+            "fpn_post_nms_top_n": rpn._post_nms_top_n["testing"],
             "nms_thresh": rpn.nms_thresh,
             "min_size": rpn.min_size,
             "box_weights": rpn.box_coder.weights,
@@ -191,7 +170,7 @@ def _pooling(name: str, pooler: MultiScaleRoIAlign, strides: dict[str, int]) -> 
             "dialect": _DIALECT,
             "features": list(used)[:levels],
             "strides": steps[:levels],
-            "output_size": live.square_side(name, pooler.output_size),
+            "output_size": square_side(name, pooler.output_size),
             "sampling_ratio": max(pooler.sampling_ratio, 0),
             "aligned": False,
             "canonical_size": pooler.canonical_scale,

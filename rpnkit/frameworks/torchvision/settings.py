@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
 from rpnkit.errors import InputError
@@ -29,8 +30,8 @@ class Settings(Record):
     max_size: Annotated[Integer, Field(ge=1)]
     fixed_size: tuple[_Side, _Side] | None
     size_divisible: Annotated[Integer, Field(ge=1, le=limits.MAX_STRIDE)]
-    image_mean: tuple[Number, Number, Number]
-    image_std: tuple[Positive, Positive, Positive]
+    image_mean: tuple[Number, Number, Number] | tuple[Number]
+    image_std: tuple[Positive, Positive, Positive] | tuple[Positive]
     norm_eps: Annotated[Number, Field(ge=0)] | None
     anchor_sizes: _PerLevel
     aspect_ratios: _PerLevel
@@ -76,9 +77,11 @@ def read_settings(model: GeneralizedRCNN) -> dict[str, Any]:
 
 
 def change_settings(model: GeneralizedRCNN, overrides: Mapping[str, Any]) -> None:
-    """Apply `overrides` to `model`, which must be a view or our own."""
+    """Apply `overrides` to `model`, which must be a view, borrowed, or our own."""
     if not overrides:
         return
+    if not isinstance(model.transform, GeneralizedRCNNTransform):
+        raise InputError("--set needs torchvision's own transform. Change the function that builds the model instead.")
     settings = Settings.from_dict({**read_settings(model), **overrides})
     if "bbox_reg_weights" in overrides:
         model.roi_heads.box_coder = type(model.roi_heads.box_coder)(settings.bbox_reg_weights)  # a view shares it

@@ -1,0 +1,64 @@
+"""The code of detectron2 that our stages stand in for."""
+
+from typing import Any
+
+from detectron2.layers import ROIAlign
+from detectron2.modeling import GeneralizedRCNN, ProposalNetwork, StandardROIHeads
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
+from detectron2.modeling.box_regression import Box2BoxTransform
+from detectron2.modeling.poolers import ROIPooler
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.roi_heads import BaseMaskRCNNHead, FastRCNNOutputLayers
+
+from rpnkit.frameworks.live.customised import Override, Part, find_overrides, require_unpatched
+from rpnkit.frameworks.live.refusals import PROPOSALS_ROUTE
+
+_FIRST_STAGE_FUNCTIONS = {
+    "detectron2.modeling.meta_arch.rcnn": ["detector_postprocess", "ImageList.from_tensors"],
+    "detectron2.modeling.proposal_generator.rpn": ["find_top_rpn_proposals"],
+    "detectron2.modeling.proposal_generator.proposal_utils": ["batched_nms", "Boxes.clip", "Boxes.nonempty"],
+    "detectron2.layers.nms": ["box_ops.batched_nms", "box_ops.nms"],
+}
+_SECOND_STAGE_FUNCTIONS = {
+    "detectron2.modeling.poolers": ["assign_boxes_to_levels", "convert_boxes_to_pooler_format"],
+    "detectron2.layers.roi_align": ["roi_align"],
+    "detectron2.modeling.roi_heads.fast_rcnn": [
+        "fast_rcnn_inference",
+        "fast_rcnn_inference_single_image",
+        "batched_nms",
+    ],
+    "detectron2.modeling.roi_heads.mask_head": ["mask_rcnn_inference"],
+    "detectron2.layers": ["paste_masks_in_image"],
+}
+_PROPOSAL_NETWORK = Part("", ProposalNetwork, ("forward",))
+_RCNN = Part("", GeneralizedRCNN, ("forward", "inference", "preprocess_image", "_postprocess"))
+_FIRST_STAGE = (
+    Part("proposal_generator", RPN, ("forward", "predict_proposals", "_decode_proposals")),
+    Part("proposal_generator.anchor_generator", DefaultAnchorGenerator, ("forward", "_grid_anchors")),
+    Part("proposal_generator.box2box_transform", Box2BoxTransform, ("apply_deltas",)),
+)
+
+
+def overrides_in(model: Any, proposals_only: bool) -> list[Override]:
+    """The replaced methods that `model` overrides. A hook on one of them, or a patch, is refused."""
+    require_unpatched(_FIRST_STAGE_FUNCTIONS)
+    whole = _PROPOSAL_NETWORK if isinstance(model, ProposalNetwork) else _RCNN
+    overrides = find_overrides(model, [whole, *_FIRST_STAGE])
+    if proposals_only:
+        return overrides
+    require_unpatched(_SECOND_STAGE_FUNCTIONS)
+
+    def check(path: str, stock: type, *methods: str) -> None:
+        overrides.extend(find_overrides(model, [Part(f"roi_heads{path}", stock, methods, PROPOSALS_ROUTE)]))
+
+    check("", StandardROIHeads, "forward", "forward_with_given_boxes", "_forward_box", "_forward_mask")
+    check(".box_predictor", FastRCNNOutputLayers, "inference", "predict_boxes", "predict_probs")
+    check(".box_predictor.box2box_transform", Box2BoxTransform, "apply_deltas")
+    heads = model.roi_heads
+    if heads.mask_on:
+        check(".mask_head", BaseMaskRCNNHead, "forward")
+    for name in ["box_pooler", *(["mask_pooler"] if heads.mask_on else [])]:
+        check(f".{name}", ROIPooler, "forward")
+        for level in range(len(getattr(heads, name).level_poolers)):
+            check(f".{name}.level_poolers.{level}", ROIAlign, "forward")
+    return overrides

@@ -1,0 +1,90 @@
+"""A model run by its own code, which is what an export is compared with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from rpnkit.frameworks.live.borrowing import borrowed, use_float32
+from rpnkit.frameworks.live.recording import Recording
+from rpnkit.runtime import Detections
+from rpnkit.spec import ModelSpec
+
+Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
+
+
+class ProposalsReached(Exception):
+    """Ends a detector's call where only its proposals are wanted."""
+
+
+class Original(ABC):
+    """`model` is the user's very model. It is changed only inside `running`, which undoes that."""
+
+    def __init__(self, model: nn.Module, spec: ModelSpec) -> None:
+        self.model, self.spec = model, spec
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The model in eval mode, with the settings that `--set` gave."""
+        with borrowed(self.model), torch.no_grad():
+            self.model.__class__ = framework_class(self.model)
+            self.model.eval()
+            self._apply_settings()
+            yield
+
+    def _apply_settings(self) -> None:  # noqa: B027 (most models have none)
+        pass
+
+    @abstractmethod
+    def call(self, photo: Pixels) -> Any:
+        """Inside `running`: the bare call on one photo, with its result in the framework's own form."""
+
+    @abstractmethod
+    def inputs(self, photo: Pixels) -> dict[str, NDArray]: ...
+
+    @abstractmethod
+    def detect(self, photo: Pixels) -> Detections: ...
+
+    def record(
+        self, batch: int, height: int, width: int, device: str | None = None, crowded: bool = False
+    ) -> Recording:
+        """The call in float32, on made-up photos that come to the padded size `height` x `width`."""
+        recording, recipe = Recording(self.spec, crowded), self.spec.preprocess
+        # Photos of several sizes show whether each image's boxes are clipped to its own.
+        margin = min(height, width) // 12 if recipe is None or recipe.min_size else 0
+        photos = [made_up_photo(height - margin * (i % 2), width - margin * (i % 3), seed=i) for i in range(batch)]
+        with self.running():
+            use_float32(self.model, device)
+            with torch.autocast(self.device.type, enabled=False):
+                self._record(photos, recording)
+        return recording
+
+    @abstractmethod
+    def _record(self, photos: Sequence[Pixels], recording: Recording) -> None:
+        """Call the model on `photos` as one batch. The first is the largest, and is not to be resized."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters(), torch.empty(0)).device
+
+
+def framework_class(model: Any) -> type:
+    """The class of `model`, or the one that it had before `accelerate`."""
+    return getattr(type(model), "framework_class", type(model))
+
+
+def made_up_photo(height: int, width: int, seed: int = 0) -> Pixels:
+    """Patches of colour under noise, so that coarse feature maps vary too."""
+    random = np.random.default_rng(seed)
+    patches = random.integers(192, size=(height // 13 + 1, width // 19 + 1, 3), dtype=np.uint8)
+    noise = random.integers(64, size=(height, width, 3), dtype=np.uint8)
+    return patches.repeat(13, 0).repeat(19, 1)[:height, :width] + noise
+
+
+def host_inputs(images: Tensor, image_sizes: Any) -> dict[str, NDArray]:
+    return {"images": images.float().cpu().numpy(), "image_sizes": np.array(image_sizes, np.int32)}

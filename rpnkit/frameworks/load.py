@@ -1,0 +1,171 @@
+"""Every form of the SOURCE argument. Each imports only what it uses."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rpnkit.errors import InputError, RequirementError, require
+from rpnkit.files import StrPath
+from rpnkit.frameworks.loading.class_names import read_classes
+from rpnkit.frameworks.models import OWN_NETWORK_ROUTE, adapter_of
+from rpnkit.frameworks.source import Source
+from rpnkit.spec import ProposalSpec
+from rpnkit.spec.configs import load_yaml, recognise
+from rpnkit.spec.configs.overrides import parse_value
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from rpnkit.frameworks.loading.checkpoints import Checkpoint
+
+_FUNCTION = re.compile(r"(?P<home>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d]\w*)")
+_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".pkl", ".ckpt", ".safetensors", ".bin")
+_FORMS = "A SOURCE is a spec file, a framework's config file, torchvision:NAME, FILE.py:function or module:function."
+
+
+def load_source(
+    source: StrPath | nn.Module | ProposalSpec | Source,
+    weights: StrPath | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    class_names: StrPath | Sequence[str] | None = None,
+    proposals_only: bool = False,
+    random_weights: bool | None = None,
+) -> Source:
+    """Read a SOURCE with its options, as the commands do. docs/detectors.md lists the forms and the keys of each.
+
+    A live model is left as it is. `random_weights` is None where the caller has no such option to advise.
+    """
+    overrides = {key: parse_value(value) for key, value in (overrides or {}).items()}
+    if weights is not None and random_weights:
+        raise InputError("--weights and --random-weights exclude each other. Give one of them.")
+    if isinstance(source, str | PathLike):
+        loaded = _from_text(str(source), weights, overrides, proposals_only, random_weights)
+    elif weights is not None or random_weights:
+        raise InputError(f"Weights do not apply to a {type(source).__name__} object. Load them into the model first.")
+    else:
+        loaded = _from_object(source, overrides, proposals_only)
+    if class_names is None:
+        return loaded
+    if loaded.spec.detections is None:
+        raise InputError("--class-names does not apply: this source gives proposals, which have no classes.")
+    names, ids = read_classes(class_names, loaded.spec.detections)
+    return loaded.describe(class_names=names, category_ids=ids)
+
+
+def _from_text(
+    source: str,
+    weights: StrPath | None,
+    overrides: Mapping[str, Any],
+    proposals_only: bool,
+    random_weights: bool | None,
+) -> Source:
+    if Path(source).is_file():
+        return _from_file(source, weights, overrides, proposals_only, bool(random_weights))
+    if source.startswith("torchvision:"):
+        if weights is None and not random_weights:
+            other_way = "" if random_weights is None else ", or --random-weights to time the architecture"
+            raise InputError(
+                f"{source} has no weights, and rpnkit downloads none. Give a checkpoint with --weights FILE{other_way}."
+            )
+        _require_torch(source)
+        from rpnkit.frameworks.torchvision import stock_source
+
+        checkpoint = _read(weights)
+        loaded = stock_source(source.partition(":")[2], checkpoint, overrides, proposals_only)
+    elif match := _FUNCTION.fullmatch(source):
+        _require_torch(source)
+        from rpnkit.frameworks.loading.user_code import call_for_model
+
+        checkpoint, model = _read(weights), call_for_model(match["home"], match["name"])
+        if checkpoint:
+            checkpoint.load_into(model)
+        loaded = _from_object(model, overrides, proposals_only)
+    else:
+        problem = f"{source} is a folder" if Path(source).is_dir() else f"There is no file {source}"
+        raise InputError(f"{problem}. {_FORMS}")
+    return _with_checkpoint(loaded, checkpoint)
+
+
+def _from_object(model: Any, overrides: Mapping[str, Any], proposals_only: bool) -> Source:
+    if isinstance(model, ProposalSpec):
+        return Source.of_postprocessor(model.replace(**overrides) if overrides else model)
+    if isinstance(model, Source) and not overrides and not (proposals_only and model.detector):
+        return model
+    _require_torch(type(model).__name__)
+    from torch import nn
+
+    from rpnkit.frameworks.own_network import detector_source, network_source
+    from rpnkit.reference import Detector
+
+    model = model.exportable if isinstance(model, Source) else model
+    if isinstance(model, ProposalSpec):
+        return _from_object(model, overrides, proposals_only)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"A {type(model).__name__} is not a model. Give a ProposalSpec or a torch.nn.Module.")
+    loaded = detector_source(model, proposals_only) if isinstance(model, Detector) else network_source(model)
+    if loaded is None:
+        return adapter_of(model).as_source(model, overrides, proposals_only)
+    if overrides:
+        raise InputError(
+            f"--set {next(iter(overrides))} does not apply to your own network. Change the spec that its Proposals "
+            "is given, or its `preprocess`."
+        )
+    return loaded
+
+
+def _from_file(
+    path: str, weights: StrPath | None, overrides: Mapping[str, Any], proposals_only: bool, random_weights: bool
+) -> Source:
+    suffix = Path(path).suffix.lower()
+    if suffix in _CHECKPOINT_SUFFIXES:
+        raise InputError(f"{path} is a checkpoint, which holds no architecture. Give it with --weights. {_FORMS}")
+    if suffix in (".onnx", ".plan"):
+        raise InputError(f"{path} is an exported model, not a SOURCE. {_FORMS}")
+    if weights is None and not random_weights:
+        return Source.of_postprocessor(ProposalSpec.from_file(path, overrides))
+    if suffix == ".py":
+        raise InputError(
+            f"If {path} builds a model, name the function: {path}:function. If it is an mmdetection config, "
+            f"leave the weights out to get the post-processor. {OWN_NETWORK_ROUTE}"
+        )
+    config, overrides = load_yaml(path), dict(overrides)
+    asked = overrides.pop("dialect", None)
+    dialect = None if "dialect" in config else asked or recognise(config)
+    if dialect != "detectron2":
+        raise InputError(
+            f"Weights cannot be loaded: {path} is {f'a config of {dialect}' if dialect else 'a spec'}, and only "
+            f"detectron2's configs take them. Leave them out to get the post-processor. {OWN_NETWORK_ROUTE}"
+        )
+    if find_spec("detectron2") is None:
+        raise RequirementError(
+            f"Building the model of {path} needs detectron2, which is not installed. Install rpnkit in the "
+            "environment that trained it, or leave the weights out to get the post-processor."
+        )
+    _require_torch(path)
+    from rpnkit.frameworks.detectron2 import config_source
+
+    checkpoint = _read(weights)
+    return _with_checkpoint(config_source(path, config, checkpoint, overrides, proposals_only), checkpoint)
+
+
+def _require_torch(source: str) -> None:
+    for module in ("torch", "torchvision"):
+        require(module, "export", f"The source {source}")
+
+
+def _read(weights: StrPath | None) -> Checkpoint | None:
+    from rpnkit.frameworks.loading.checkpoints import read_checkpoint
+
+    return None if weights is None else read_checkpoint(weights)
+
+
+def _with_checkpoint(source: Source, checkpoint: Checkpoint | None) -> Source:
+    """`source` with the name and hash of its weights' file."""
+    if checkpoint is None:
+        return source
+    return source.describe(checkpoint={"name": Path(checkpoint.path).name, "sha256": checkpoint.sha256})

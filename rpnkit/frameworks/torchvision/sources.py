@@ -1,0 +1,40 @@
+"""A torchvision model as a source."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from rpnkit.frameworks.live.customised import require_same_inference
+from rpnkit.frameworks.live.views import view_of
+from rpnkit.frameworks.loading.checkpoints import Checkpoint
+from rpnkit.frameworks.source import Source, as_assumed
+from rpnkit.frameworks.torchvision.adapter import Layout, examine, wire
+from rpnkit.frameworks.torchvision.original import TorchvisionOriginal
+from rpnkit.frameworks.torchvision.settings import change_settings, read_settings
+from rpnkit.frameworks.torchvision.stock import build_stock
+
+
+def as_source(model: nn.Module, overrides: Mapping[str, Any], proposals_only: bool) -> Source:
+    """A live model holds all its settings, so nothing is assumed."""
+    return read_model(model, overrides, proposals_only)[0]
+
+
+def read_model(model: nn.Module, overrides: Mapping[str, Any], proposals_only: bool) -> tuple[Source, Layout]:
+    view = view_of(model)
+    view.eval()
+    change_settings(view, overrides)
+    layout = examine(view, proposals_only)
+    detector = wire(view, layout).eval()
+    original = TorchvisionOriginal(model, detector.spec, overrides, layout)
+    require_same_inference(original, layout.overrides)
+    return Source.of_detector(detector, original), layout
+
+
+def stock_source(
+    name: str, checkpoint: Checkpoint | None, overrides: Mapping[str, Any], proposals_only: bool
+) -> Source:
+    model = build_stock(name, checkpoint, overrides)
+    unused = ("box_", "bbox_") if proposals_only else ()
+    defaults = {k: v for k, v in read_settings(model).items() if k not in overrides and not k.startswith(unused)}
+    return as_source(model, {}, proposals_only).describe(assumed=as_assumed(defaults))

@@ -236,7 +236,7 @@ class SoftRpn(RegionProposalNetwork):
         (lambda m: setattr(m.rpn.box_coder, "bbox_xform_clip", 9), "bbox_xform_clip = 9"),
         (lambda m: setattr(m.roi_heads.box_roi_pool, "output_size", (3, 5)), "3x5 output"),
         (lambda m: setattr(m.roi_heads.box_roi_pool, "featmap_names", ["p2"]), "asks for the maps ['p2']"),
-        (lambda m: setattr(m.transform, "image_mean", [0.5]), "1 channel(s)"),
+        (lambda m: setattr(m.transform, "image_mean", [0.5] * 4), "image_mean has 4 channels"),
         (lambda m: m.backbone.__setitem__(2, torch.jit.script(nn.ReLU())), "backbone.2, which is TorchScript"),
     ],
 )

@@ -12,9 +12,9 @@ from detectron2.structures import ImageList, Instances
 from numpy.typing import NDArray
 
 from rpnkit.frameworks.live.borrowing import after_call
-from rpnkit.frameworks.live.original import Original, Pixels, ProposalsReached, host_inputs
-from rpnkit.frameworks.live.own_detections import OwnDetections
+from rpnkit.frameworks.live.original import Original, Pixels, ProposalsReached, host_detections, host_inputs
 from rpnkit.frameworks.live.recording import Recording
+from rpnkit.runtime import Detections
 from rpnkit.spec import ModelSpec
 
 
@@ -37,14 +37,13 @@ class Detectron2Original(Original):
     def call(self, photo: Pixels) -> Instances:
         return self._call([self._entry(photo, resize=True)])[0]
 
-    def detect(self, photo: Pixels) -> OwnDetections:
-        size = (photo.shape[0], photo.shape[1])
+    def detect(self, photo: Pixels) -> Detections:
         with self.running():
             if self.spec.extra_outputs:
                 after_call(self.model.roi_heads, self._keep_unpasted)
             found = self.call(photo)
         rows = self._rows(found, "unpasted")
-        return OwnDetections.from_tensors(self.spec, size, rows, found.get_fields().get("pred_masks"))
+        return host_detections(self.spec, photo, rows, found.get_fields().get("pred_masks"))
 
     def _keep_unpasted(self, output: tuple[list[Instances], Any]) -> None:
         """Under another name, the maps are filtered with the boxes but not pasted."""

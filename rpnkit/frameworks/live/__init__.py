@@ -1,1 +1,1 @@
-"""What every adapter does with a live model: view it, borrow it, record its call, and refuse what we would not match."""
+"""What every adapter does with a live model: view it, borrow it, record its call, and refuse some of its parts."""

@@ -1,7 +1,7 @@
 """A model run by its own code, which is what an export is compared with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rpnkit.frameworks.live.borrowing import borrowed, use_float32
 from rpnkit.frameworks.live.recording import Recording
 from rpnkit.runtime import Detections
+from rpnkit.runtime.masks.decoder import PastedMasks
 from rpnkit.spec import ModelSpec
 
 Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
@@ -84,6 +85,17 @@ def made_up_photo(height: int, width: int, seed: int = 0) -> Pixels:
     patches = random.integers(192, size=(height // 13 + 1, width // 19 + 1, 3), dtype=np.uint8)
     noise = random.integers(64, size=(height, width, 3), dtype=np.uint8)
     return patches.repeat(13, 0).repeat(19, 1)[:height, :width] + noise
+
+
+def host_detections(spec: ModelSpec, photo: Pixels, rows: Mapping[str, Tensor], pasted: Tensor | None) -> Detections:
+    """A framework's result in the runtime's form, but with the masks [n, H, W] that the framework pasted itself."""
+    size = (photo.shape[0], photo.shape[1])
+    arrays = {name: (t.float() if t.is_floating_point() else t.int()).cpu().numpy() for name, t in rows.items()}
+    found = Detections.from_rows(spec, size, arrays)
+    if pasted is None:
+        return found
+    edges = [np.flatnonzero(np.diff(mask.ravel("F"), prepend=False, append=False)) for mask in pasted.cpu().numpy()]
+    return found.with_decoded("masks", PastedMasks(edges, size))
 
 
 def host_inputs(images: Tensor, image_sizes: Any) -> dict[str, NDArray]:

@@ -10,11 +10,11 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.transform import resize_boxes
 
 from rpnkit.frameworks.live.borrowing import after_call
-from rpnkit.frameworks.live.original import Original, Pixels, ProposalsReached, host_inputs
-from rpnkit.frameworks.live.own_detections import OwnDetections
+from rpnkit.frameworks.live.original import Original, Pixels, ProposalsReached, host_detections, host_inputs
 from rpnkit.frameworks.live.recording import Recording
 from rpnkit.frameworks.torchvision.adapter import Layout, by_name
 from rpnkit.frameworks.torchvision.settings import change_settings
+from rpnkit.runtime import Detections
 from rpnkit.spec import ModelSpec
 
 Result = dict[str, Tensor]
@@ -43,7 +43,7 @@ class TorchvisionOriginal(Original):
     def call(self, photo: Pixels) -> Result:
         return self._call([photo])[0]
 
-    def detect(self, photo: Pixels) -> OwnDetections:
+    def detect(self, photo: Pixels) -> Detections:
         unpasted: Result = {}
         with self.running():
             after_call(self.model.roi_heads, lambda output: unpasted.update(output[0][0]))
@@ -51,7 +51,7 @@ class TorchvisionOriginal(Original):
         rows = {name: found[name] for name in ("boxes", "scores", "labels") if name in found}
         rows |= {name: unpasted[name][:, 0] for name in self.spec.extra_outputs}
         pasted = found["masks"][:, 0] > _MASK_THRESHOLD if "masks" in rows else None
-        return OwnDetections.from_tensors(self.spec, (photo.shape[0], photo.shape[1]), rows, pasted)
+        return host_detections(self.spec, photo, rows, pasted)
 
     def _image(self, photo: Pixels) -> Tensor:
         return (torch.from_numpy(photo.copy()).permute(2, 0, 1).contiguous() / 255).to(next(self.model.parameters()))

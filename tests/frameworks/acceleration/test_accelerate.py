@@ -82,7 +82,7 @@ def test_training_is_torchvisions_own_and_eval_is_fast_again(monkeypatch):
         sum(losses[-1].values()).backward()
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, untouched)))
-    monkeypatch.setattr(fast.rpn, "filter_proposals", None)
+    monkeypatch.setattr(fast.rpn, "_call_impl", None)  # so that calling torchvision's RPN would fail
     assert_same_outputs(fast.eval(), untouched.eval())
 
 

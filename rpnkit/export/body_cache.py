@@ -17,7 +17,16 @@ from rpnkit.files import write_file
 from rpnkit.spec.record import Record
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_NO_PART_OF_A_BODY = ("check", "end_to_end", "networks", "precision", "writer")
+_NO_PART_OF_A_BODY = (
+    "check",
+    "end_to_end",
+    "networks",
+    "precision",
+    "quantization",
+    "side_processes",
+    "winograd",
+    "writer",
+)
 
 
 def key_of(body: Callable[..., Any], inputs: object) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnx
@@ -18,28 +19,42 @@ import torch
 from torch import Tensor, nn
 
 from rpnkit.export import body_cache
+from rpnkit.export.side_processes import SideProcesses
+from rpnkit.runtime.cores import cores
 from rpnkit.spec import DOMAIN
 
 OPSET = 18
+_BODIES_WORTH_A_PROCESS = 5  # starting one takes as long as tracing about four
 Output = tuple[torch.dtype, Sequence[Any]]  # the type and the shape, whose sizes may be symbolic
 Example = tuple[Tensor, Sequence[int]]  # a tensor, and which of its axes are dynamic
 Body = Callable[..., Any]
+_Input = tuple[torch.dtype, list[int], list[int]]  # the type, an example shape, and the dynamic axes
 
 
 @dataclass(frozen=True)
 class _Call:
+    name: str
     bodies: Mapping[str, Body]  # by the suffix of their function's name
-    inputs: list[tuple[torch.dtype, list[int], list[int]]]  # type, example shape, dynamic axes
+    inputs: list[_Input]
     carried: int | None = None  # for a loop, how many of the inputs are its state
     output_names: Sequence[str] = ()
 
+
+@dataclass(frozen=True)
+class _Job:
+    """One body to trace."""
+
+    body: Body
+    inputs: list[_Input]
+
     @property
-    def signature(self) -> list[tuple[torch.dtype, list[int | None]]]:
-        """Each input's type and shape, with None for a dynamic size."""
-        return [
+    def key(self) -> str | None:
+        """Its name in the cache, which the example value of a dynamic size has no part in."""
+        signature = [
             (dtype, [None if axis in dynamic else size for axis, size in enumerate(shape)])
             for dtype, shape, dynamic in self.inputs
         ]
+        return body_cache.key_of(self.body, signature)
 
 
 _calls: ContextVar[list[_Call] | None] = ContextVar("calls", default=None)
@@ -65,7 +80,7 @@ def stage(
     if not is_tracing():
         results = bodies[""](*inputs)
         return [results] if isinstance(results, Tensor) else results
-    return _placeholder(name, _Call(bodies, [_describe(t) for t in inputs], None, output_names), inputs, outputs)
+    return _placeholder(_Call(name, bodies, [_describe(t) for t in inputs], None, output_names), inputs, outputs)
 
 
 def repeat(
@@ -79,40 +94,68 @@ def repeat(
 
     Returns the last state, then each result stacked over the rounds, as `stacked` describes them.
     """
-    call = _Call({"": step}, [_describe(t) for t in (*state, *fixed)], carried=len(state))
+    call = _Call("Loop", {"": step}, [_describe(t) for t in (*state, *fixed)], carried=len(state))
     inputs = [*state, *fixed, *([] if rounds is None else [rounds])]
-    return _placeholder("Loop", call, inputs, [*((t.dtype, t.shape) for t in state), *stacked])
+    return _placeholder(call, inputs, [*((t.dtype, t.shape) for t in state), *stacked])
 
 
 def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None) -> ir.Model:
     """Export `module(*tensors)`, with the functions and loops that it calls attached."""
-    model, calls = _export(module, examples, input_names)
-    _attach_loops([model.graph], calls)
-    _attach_functions(model, calls)
+    with SideProcesses() as others:
+        elsewhere: set[str] = set()
+
+        def share_out(calls: Sequence[_Call]) -> None:
+            """The stages are known once `module` has run, which is early in the exporter's work."""
+            missing = [(name, job) for name, job in _jobs(calls).items() if job.key and not body_cache.load(job.key)]
+            shares = min(cores(), len(missing) // _BODIES_WORTH_A_PROCESS)
+            for share in range(1, shares):
+                others.start(partial(_serialized_bodies, dict(missing[share::shares])))
+                elsewhere.update(name for name, _ in missing[share::shares])
+
+        model, calls = _export(module, examples, input_names, share_out)
+        _optimize(model)
+        _attach_loops([model.graph], calls)
+        jobs = _jobs(calls)
+        bodies = _serialized_bodies({name: job for name, job in jobs.items() if name not in elsewhere})
+        others.wait()
+    bodies |= _serialized_bodies({name: jobs[name] for name in elsewhere})
+    _attach_functions(model, calls, {name: bodies[name] for name in jobs})
     return model
 
 
 def _export(
-    module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None
+    module: Body,
+    examples: Sequence[Example],
+    input_names: Sequence[str] | None = None,
+    after_forward: Callable[[Sequence[_Call]], None] = lambda calls: None,
 ) -> tuple[ir.Model, list[_Call]]:
-    """The graph with its opaque nodes, and what each of those stands for."""
+    """The graph with its opaque nodes, not yet optimised, and what each of those nodes stands for."""
     calls: list[_Call] = []
     token = _calls.set(calls)
     try:
         with _rare_collections():
             program = torch.onnx.export(
-                _TakingList(module).eval(),
+                _TakingList(module, partial(after_forward, calls)).eval(),
                 ([tensor for tensor, _ in examples],),
                 dynamo=True,
                 dynamic_shapes=([dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in examples],),
                 input_names=input_names,
                 opset_version=OPSET,
+                optimize=False,
                 verbose=False,
             )
     finally:
         _calls.reset(token)
     assert program is not None
     return program.model, calls
+
+
+def _optimize(model: ir.Model) -> None:
+    """The exporter's own last pass. Its time is quadratic in the graph's size, so each body takes it alone."""
+    from onnxscript.optimizer import optimize_ir  # here, since `Proposals` runs in eager mode without it
+
+    with _rare_collections():
+        optimize_ir(model)
 
 
 @contextmanager
@@ -127,31 +170,33 @@ def _rare_collections() -> Iterator[None]:
 
 
 class _TakingList(nn.Module):
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, after_forward: Callable[[], None]) -> None:
         super().__init__()
-        self.body = body
+        self.body, self.after_forward = body, after_forward
 
     def forward(self, tensors: list[Tensor]) -> Any:
-        return self.body(*tensors)
+        outputs = self.body(*tensors)
+        self.after_forward()
+        return outputs
 
     def train(self, mode: bool = True) -> "_TakingList":
         self.training = mode  # the user's modules keep their own mode
         return self
 
 
-def _describe(tensor: Tensor) -> tuple[torch.dtype, list[int], list[int]]:
+def _describe(tensor: Tensor) -> _Input:
     sizes: Sequence[Any] = tensor.shape
     dynamic = [axis for axis, size in enumerate(sizes) if not isinstance(size, int) and size.node.expr.free_symbols]
     # A data-dependent size has no example value. Any will do, but for 0 and 1, which tracing takes as special.
     return tensor.dtype, [size if isinstance(size, int) else size.node.hint or 5 for size in sizes], dynamic
 
 
-def _placeholder(name: str, call: _Call, inputs: Sequence[Tensor], outputs: Sequence[Output]) -> Sequence[Tensor]:
+def _placeholder(call: _Call, inputs: Sequence[Tensor], outputs: Sequence[Output]) -> Sequence[Tensor]:
     calls = _calls.get()
     assert calls is not None
     calls.append(call)
     return torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{name}",
+        f"{DOMAIN}::{call.name}",
         list(inputs),
         {"call": len(calls) - 1},
         dtypes=[dtype for dtype, _ in outputs],
@@ -160,7 +205,7 @@ def _placeholder(name: str, call: _Call, inputs: Sequence[Tensor], outputs: Sequ
     )
 
 
-def _trace_bodies(jobs: Sequence[tuple[Body, _Call]]) -> list[ir.Graph]:
+def _trace_bodies(jobs: Sequence[_Job]) -> list[ir.Graph]:
     """A graph for each body. They are traced side by side, since each run of the exporter has a fixed cost."""
     if not jobs:
         return []
@@ -168,24 +213,26 @@ def _trace_bodies(jobs: Sequence[tuple[Body, _Call]]) -> list[ir.Graph]:
 
     def run_all(*tensors: Tensor) -> list[Tensor]:
         inputs, outputs = iter(tensors), list[Tensor]()
-        for number, (body, call) in enumerate(jobs):
-            results = body(*itertools.islice(inputs, len(call.inputs)))
+        for number, job in enumerate(jobs):
+            results = job.body(*itertools.islice(inputs, len(job.inputs)))
             results = [results] if isinstance(results, Tensor) else results
             output_counts[number] = len(results)
             outputs += results
         return outputs
 
-    examples = [(torch.zeros(shape, dtype=dtype), axes) for _, call in jobs for dtype, shape, axes in call.inputs]
+    examples = [(torch.zeros(shape, dtype=dtype), axes) for job in jobs for dtype, shape, axes in job.inputs]
     model, calls = _export(run_all, examples)
     inputs, outputs = iter(model.graph.inputs), iter(model.graph.outputs)
     graphs = [
         ir.convenience.extract(
             model.graph,
-            list(itertools.islice(inputs, len(call.inputs))),
+            list(itertools.islice(inputs, len(job.inputs))),
             list(itertools.islice(outputs, output_counts[number])),
         )
-        for number, (_, call) in enumerate(jobs)
+        for number, job in enumerate(jobs)
     ]
+    for graph in graphs:
+        _optimize(ir.Model(graph, ir_version=model.ir_version))
     _attach_loops(graphs, calls)
     for graph in graphs:
         for name in list(graph.initializers):  # a function may have none
@@ -215,25 +262,34 @@ def _rename(graph: ir.Graph, scope: str) -> None:
         part.metadata_props.clear()
 
 
-def _attach_functions(model: ir.Model, calls: Sequence[_Call]) -> None:
-    jobs: dict[str, tuple[Body, _Call]] = {}  # by the function's name
+def _jobs(calls: Sequence[_Call]) -> dict[str, _Job]:
+    """Every body of the stages among `calls`, by the name of its function."""
+    stages = [call for call in calls if call.carried is None]
+    return {call.name + suffix: _Job(body, call.inputs) for call in stages for suffix, body in call.bodies.items()}
+
+
+def _serialized_bodies(jobs: Mapping[str, _Job]) -> dict[str, bytes]:
+    """Each body's graph, from the cache or else traced and added to it."""
+    keys = {name: job.key for name, job in jobs.items()}
+    graphs = {name: graph for name, key in keys.items() if key and (graph := body_cache.load(key))}
+    missing = [name for name in jobs if name not in graphs]
+    with torch.no_grad():
+        traced = _trace_bodies([jobs[name] for name in missing])
+    for name, body in zip(missing, traced, strict=True):
+        graphs[name] = ir.serde.serialize_graph(body).SerializeToString()
+        if key := keys[name]:
+            body_cache.store(key, graphs[name])
+    return graphs
+
+
+def _attach_functions(model: ir.Model, calls: Sequence[_Call], bodies: Mapping[str, bytes]) -> None:
     for node in [node for node in model.graph if node.domain == DOMAIN]:
         call = calls[node.attributes.pop("call").as_int()]
         for value, name in zip(node.outputs, call.output_names, strict=False):
             value.name = name
-        jobs |= {node.op_type + suffix: (body, call) for suffix, body in call.bodies.items()}
-
-    keys = {name: body_cache.key_of(body, call.signature) for name, (body, call) in jobs.items()}
-    stored = {name: content for name, key in keys.items() if key and (content := body_cache.load(key))}
-    missing = [name for name in jobs if name not in stored]
-    for name, graph in zip(missing, _trace_bodies([jobs[name] for name in missing]), strict=True):
-        stored[name] = ir.serde.serialize_graph(graph).SerializeToString()
-        if key := keys[name]:
-            body_cache.store(key, stored[name])
-
-    for name in jobs:
-        graph = ir.serde.deserialize_graph(onnx.GraphProto.FromString(stored[name]))
-        _rename(graph, f"f{len(model.functions)}")
+    for number, (name, body) in enumerate(bodies.items()):
+        graph = ir.serde.deserialize_graph(onnx.GraphProto.FromString(body))
+        _rename(graph, f"f{number}")
         graph.opset_imports[""] = OPSET
         function = ir.Function(DOMAIN, name, graph=graph, attributes=[])
         model.functions[function.identifier()] = function
@@ -242,7 +298,7 @@ def _attach_functions(model: ir.Model, calls: Sequence[_Call]) -> None:
 def _attach_loops(graphs: Sequence[ir.Graph], calls: Sequence[_Call]) -> None:
     nodes = [node for graph in graphs for node in graph if (node.domain, node.op_type) == (DOMAIN, "Loop")]
     loops = [calls[node.attributes["call"].as_int()] for node in nodes]
-    bodies = _trace_bodies([(call.bodies[""], call) for call in loops])
+    bodies = _trace_bodies([_Job(call.bodies[""], call.inputs) for call in loops])
     for node, call, body in zip(nodes, loops, bodies, strict=True):
         _replace_by_loop(node, body, call.carried)
 

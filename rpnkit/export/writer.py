@@ -20,6 +20,7 @@ from rpnkit.export.end_to_end import take_photos
 from rpnkit.export.networks import trace_network, trace_postprocessor
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.proposals import Proposals
+from rpnkit.export.winograd import add_winograd_bodies
 from rpnkit.files import StrPath, write_file
 from rpnkit.frameworks import Source
 from rpnkit.runtime.formats.bodies import select_bodies
@@ -78,6 +79,8 @@ def to_onnx(
     passes.RemoveUnusedNodesPass()(model)
     versions = {name: version(name) for name in ("torch", "onnx", "onnxscript")} | {"rpnkit": rpnkit.__version__}
     spec = spec.replace(precision=precision, target=target, versions=spec.versions | versions)
+    if precision != "fp16" and not inline:  # a flat file could not be switched back for a GPU
+        add_winograd_bodies(model)
     select_bodies(model, target)
     _describe(model, spec)
     if end_to_end:

@@ -27,16 +27,23 @@ def missing(reason):
 
 
 def shared(name):
-    """A path in the large test data, which a plain clone lacks."""
+    """A path in the large test data. A plain clone lacks that, but for the files that tests/data repeats."""
+    if (ROOT / "tests/data" / name).is_file():
+        return ROOT / "tests/data" / name
     if not (SHARED / name).exists():
         missing(f"needs the large test data ({name}); set RPNKIT_TEST_DATA to its folder")
     return SHARED / name
 
 
+def slow(*values):
+    """These parameters of a test, left out of the quick ones."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def golden_names():
-    """Every upstream inference case, or one placeholder that skips."""
-    names = sorted(path.name for path in (SHARED / "golden").glob("*.safetensors"))
-    return [name for name in names if "--train" not in name and "--targets" not in name] or ["absent"]
+    """Every upstream inference case that this machine has."""
+    names = {path.name for folder in (ROOT / "tests/data", SHARED) for path in folder.glob("golden/*.safetensors")}
+    return sorted(name for name in names if "--train" not in name and "--targets" not in name)
 
 
 def small_detector():

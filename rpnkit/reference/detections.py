@@ -1,13 +1,11 @@
 """The final boxes, from the box head's outputs: softmax, filter, decode, per-class NMS."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from rpnkit.reference.boxes import clip_limits, decode_and_test
 from rpnkit.reference.rows import pad_rows
-from rpnkit.reference.suppression import suppress, survivors
+from rpnkit.reference.suppression import Suppress, suppress
 from rpnkit.spec import DetectionSpec
 
 
@@ -23,7 +21,7 @@ def select_detections(
     class_logits: Tensor,
     box_deltas: Tensor,
     image_sizes: Tensor,
-    survivors: Callable[..., Tensor] = survivors,
+    suppress: Suppress = suppress,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each image's best D = `spec.max_detections` boxes. Ties go to the lower proposal, then the lower class.
 
@@ -31,14 +29,13 @@ def select_detections(
         proposals: [N, R, 4], of which `counts` [N] are real.
         class_logits: [N, R, C + 1].
         box_deltas: [N, R, 4 * G], a group of four for each label, or one group for all.
-        survivors: as for `suppress`.
 
     Returns:
         boxes [N, D, 4], scores [N, D], labels [N, D] int32 and counts [N] int32; best first, zero padded.
     """
     limits = clip_limits(image_sizes.to(proposals.device), spec.coding)
     per_image = [
-        _select(spec, proposals[n, :count], class_logits[n, :count], box_deltas[n, :count], limits[n], survivors)
+        _select(spec, proposals[n, :count], class_logits[n, :count], box_deltas[n, :count], limits[n], suppress)
         for n, count in enumerate(counts.tolist())
     ]
     (boxes, found), (scores, _), (labels, _) = (
@@ -53,7 +50,7 @@ def _select(
     class_logits: Tensor,
     box_deltas: Tensor,
     limits: Tensor,
-    survivors: Callable[..., Tensor],
+    suppress: Suppress,
 ) -> tuple[Tensor, Tensor, Tensor]:
     # 1. Keep the (proposal, class) pairs that score enough, best first.
     scores = class_scores(spec, class_logits)
@@ -66,5 +63,5 @@ def _select(
     boxes, passes = decode_and_test(proposals[row], deltas, limits, spec.coding)
     boxes, scores, labels = boxes[passes], scores[passes], labels[passes]
     # 3. NMS within each class, up to the cap.
-    kept = suppress(boxes, labels, spec.iou_threshold, spec.max_detections, spec.max_detections, survivors)
+    kept = suppress(boxes, labels, spec.iou_threshold, spec.max_detections, spec.max_detections)
     return boxes[kept], scores[kept], labels[kept].int()

@@ -8,7 +8,7 @@ from torch import Tensor
 from rpnkit.reference.boxes import clip_limits, decode_and_test, with_iou_offset
 from rpnkit.reference.ranking import best_first
 from rpnkit.reference.rows import pad_rows
-from rpnkit.reference.suppression import suppress
+from rpnkit.reference.suppression import Suppress, suppress
 from rpnkit.spec import ProposalSpec, check_head_shapes, check_padding
 
 Candidates = tuple[Tensor, Tensor]  # boxes [n, 4] and logits [n], best first
@@ -116,7 +116,7 @@ def is_eligible(spec: ProposalSpec, logits: Tensor) -> Tensor:
     return eligible & (logits < torch.inf) if spec.rules.drops_non_finite else eligible
 
 
-def suppress_and_merge(spec: ProposalSpec, levels: Sequence[Candidates]) -> Candidates:
+def suppress_and_merge(spec: ProposalSpec, levels: Sequence[Candidates], suppress: Suppress = suppress) -> Candidates:
     """NMS within each level, then the best `spec.output_size` of all levels."""
     boxes, logits = (torch.cat(parts) for parts in zip(*levels, strict=True))
     level_of = torch.cat([torch.full_like(scores, i, dtype=torch.int64) for i, (_, scores) in enumerate(levels)])

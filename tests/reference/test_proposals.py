@@ -34,7 +34,7 @@ def test_the_reference_matches_every_upstream_case(name):
 
 @pytest.mark.parametrize("kind", HARD_KINDS)
 @pytest.mark.parametrize("dialect", DIALECTS)
-def test_the_shortcuts_change_nothing(dialect, kind):
+def test_the_reference_agrees_with_a_loop_over_single_boxes(dialect, kind):
     case = hard_case(small_spec(dialect), kind, seed=1, size=(64, 96))
     assert_same_proposals(reference.propose(case.spec, *case.inputs), naive.propose(case.spec, *case.inputs))
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rpnkit.errors import InputError
+from rpnkit.reference import tuned
 from rpnkit.reference.boxes import clip_limits, encode, pairwise_iou
 from rpnkit.reference.classic.given_anchors import level_spec
 from rpnkit.reference.proposals import select_candidates, suppress_and_merge
@@ -65,7 +66,9 @@ def proposal_layer(
     # The stages only compare scores, so the probabilities can stand in for logits.
     heads = scores[0, :, :, per_cell:].permute(2, 0, 1), deltas[0].permute(2, 0, 1)
     limits = clip_limits(info.flatten()[:2], spec.coding)
-    boxes, kept = suppress_and_merge(spec, [select_candidates(spec, *heads, placed.__getitem__, limits)])
+    boxes, kept = suppress_and_merge(
+        spec, [select_candidates(spec, *heads, placed.__getitem__, limits)], tuned.suppress
+    )
     return _like(rpn_cls_prob, _with_batch_index(boxes), kept[:, None])
 
 

@@ -148,7 +148,7 @@ def _propose_for_image(
     if device.type == "cpu" and not any(t.requires_grad and torch.is_grad_enabled() for t in (*objectness, *deltas)):
         return tuned.propose_for_image(spec, objectness, deltas, anchors_at, limits)
     levels = zip(objectness, deltas, anchors_at, strict=True)
-    return suppress_and_merge(spec, [select_candidates(spec, *level, limits) for level in levels])
+    return suppress_and_merge(spec, [select_candidates(spec, *level, limits) for level in levels], tuned.suppress)
 
 
 def _coding(coder: Any) -> BoxCoding:

@@ -9,7 +9,7 @@ from rpnkit.reference.detections import select_detections
 from rpnkit.reference.rows import unpack_rows
 from rpnkit.reference.tuned.pooling import Pooling
 from rpnkit.reference.tuned.proposals import propose
-from rpnkit.reference.tuned.suppression import survivors
+from rpnkit.reference.tuned.suppression import suppress
 from rpnkit.spec import Backend
 
 
@@ -22,7 +22,7 @@ def tuned_backend() -> Backend[operations.Entry]:
             "propose": operations.proposing(propose),
             "roi_align": operations.pooling(Pooling()),
             "pad_rows": operations.padding(_unpack_rows),
-            "select_detections": operations.selecting(partial(select_detections, survivors=survivors)),
+            "select_detections": operations.selecting(partial(select_detections, suppress=suppress)),
         },
     )
 

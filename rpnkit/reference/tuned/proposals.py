@@ -11,8 +11,7 @@ from torch import Tensor
 from rpnkit.reference.boxes import clip_limits, decode_and_test, with_iou_offset
 from rpnkit.reference.proposals import Candidates, anchor_steps, grid_anchors, is_eligible
 from rpnkit.reference.rows import pad_rows
-from rpnkit.reference.suppression import suppress
-from rpnkit.reference.tuned.suppression import survivors
+from rpnkit.reference.tuned.suppression import suppress
 from rpnkit.spec import ProposalSpec, check_head_shapes, check_padding
 
 _grid_anchors = lru_cache(maxsize=256)(grid_anchors)
@@ -68,7 +67,7 @@ def propose_for_image(
     passed = (passes & is_eligible(spec, logits)).nonzero()[:, 0]
     boxes = boxes.T.index_select(0, passed)
     compared = with_iou_offset(boxes, spec.rules.iou_offset)
-    kept = suppress(compared, levels[passed], spec.iou_threshold, spec.level_cap, spec.output_size, survivors)
+    kept = suppress(compared, levels[passed], spec.iou_threshold, spec.level_cap, spec.output_size)
     return boxes[kept], logits[passed[kept]]
 
 

@@ -1,4 +1,4 @@
-"""NMS that compares only near boxes.
+"""NMS that reads no further than it must, and on a CPU compares only near boxes.
 
 An IoU above t needs an IoU above t along each axis alone, which puts the centres within (1 / t - 1) / 2 of either side.
 """
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rpnkit.reference import suppression
 
+_FIRST_READ = 1.5  # candidates for each box wanted. NMS is quadratic, so the rest are read only as needed
 # A crowded group goes to the ordinary operator, which is quick when it keeps few boxes. Tuned on real proposals.
 _CROWDED_SHARE = 1 / 4  # of the group, that a box has as neighbours along x
 _MOST_NEIGHBOURS = 256  # a box, which bounds the memory
@@ -19,10 +20,32 @@ _MARGIN = 1e-3  # on the threshold, far above what rounding does to an IoU
 Indices = NDArray[np.intp]
 
 
+def suppress(boxes: Tensor, groups: Tensor, threshold: float | None, group_cap: int, cap: int) -> Tensor:
+    """As `reference.suppression.suppress`, for finite boxes that are not inverted."""
+    kept, read = groups.new_empty(0), 0
+    until = int(cap * _FIRST_READ) + 1
+    while read < len(boxes) and len(kept) < cap:
+        # A box's fate depends only on the kept boxes before it, so the suppressed ones need no second look.
+        contenders = torch.cat([kept, torch.arange(read, min(until, len(boxes)), device=boxes.device)])
+        kept_before = len(kept)
+        kept = survivors(boxes.detach(), groups, contenders, threshold, group_cap)
+        survival_rate = max(len(kept) - kept_before, 1) / (until - read)
+        likely_enough = int(_FIRST_READ * (cap - len(kept)) / survival_rate) + 64
+        read, until = until, until + min(likely_enough, 3 * until)
+    return kept[:cap]
+
+
+def plain_survivors(
+    boxes: Tensor, groups: Tensor, contenders: Tensor, threshold: float | None, group_cap: int
+) -> Tensor:
+    """Those of `contenders`, ascending positions in `boxes`, that survive NMS among themselves."""
+    return contenders[suppression.suppress(boxes[contenders], groups[contenders], threshold, group_cap, len(boxes))]
+
+
 def survivors(boxes: Tensor, groups: Tensor, contenders: Tensor, threshold: float | None, group_cap: int) -> Tensor:
-    """As `reference.suppression.survivors`, for finite CPU boxes that are not inverted."""
-    if threshold is None or threshold <= 2 * _MARGIN:
-        return suppression.survivors(boxes, groups, contenders, threshold, group_cap)
+    """As `plain_survivors`, by comparing only near boxes."""
+    if threshold is None or threshold <= 2 * _MARGIN or not boxes.is_cpu:
+        return plain_survivors(boxes, groups, contenders, threshold, group_cap)
     places = contenders.numpy()
     corners, members = boxes.numpy().take(places, 0), groups.numpy()[places]
     spread = (1 / (threshold - _MARGIN) - 1) / 2
@@ -42,7 +65,7 @@ def survivors(boxes: Tensor, groups: Tensor, contenders: Tensor, threshold: floa
         alive[np.flatnonzero(alive & (members == group))[group_cap:]] = False
     if not crowded.any():
         return torch.from_numpy(places[alive])
-    others = suppression.survivors(boxes, groups, torch.from_numpy(places[crowded]), threshold, group_cap)
+    others = plain_survivors(boxes, groups, torch.from_numpy(places[crowded]), threshold, group_cap)
     return torch.from_numpy(np.sort(np.concatenate([places[alive], others.numpy()])))
 
 

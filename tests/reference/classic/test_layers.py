@@ -6,7 +6,7 @@ from rpnkit.errors import InputError
 from rpnkit.reference import LayerSettings, proposal_layer, proposal_target_layer
 from rpnkit.reference.classic import layers
 from rpnkit.spec.configs.layers import TrainSettings
-from support.cases import BUNDLED, read_case, shared
+from support.cases import BUNDLED, read_case, shared, slow
 from tests.reference.classic.upstream_style import placed_anchors, read_training_file
 
 TRUTH = np.array([[0, 0, 99, 99, 2]], np.float32)
@@ -24,7 +24,7 @@ def pools(foreground, background):
 
 
 @pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.clone])
-@pytest.mark.parametrize("name", ["bundled", "c4", "c4-huge-deltas", "c4-odd-scales"])
+@pytest.mark.parametrize("name", ["bundled", "c4", "c4-huge-deltas", *slow("c4-odd-scales")])
 def test_proposals_match_upstream(name, convert):
     bundled = next(path for path in BUNDLED if path.name.startswith("tf-faster-rcnn--"))
     case = read_case(bundled if name == "bundled" else shared(f"golden/tf-faster-rcnn--{name}.safetensors"))

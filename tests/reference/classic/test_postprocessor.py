@@ -6,7 +6,7 @@ import torch
 from rpnkit.errors import InputError
 from rpnkit.reference import BoxCoder, BoxList, RPNPostProcessor, make_rpn_postprocessor
 from rpnkit.reference.rows import pad_rows
-from support.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, read_case, shared, small_spec
+from support.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, read_case, shared, slow, small_spec
 from tests.reference.classic.upstream_style import anchor_lists, postprocessor, read_training_file, training_case
 
 DIALECT = "maskrcnn-benchmark"
@@ -27,7 +27,7 @@ def run(module, case, targets=None):
 
 
 @pytest.mark.parametrize("kind", [RPNPostProcessor, StepByStep])
-@pytest.mark.parametrize("name", ["bundled", "c4", "fpn", "min-size-clamp", "small-level"])
+@pytest.mark.parametrize("name", ["bundled", "min-size-clamp", "small-level", *slow("c4", "fpn")])
 def test_inference_matches_upstream(name, kind):
     bundled = next(path for path in BUNDLED if path.name.startswith(DIALECT))
     case = read_case(bundled if name == "bundled" else shared(f"golden/{DIALECT}--{name}.safetensors"))

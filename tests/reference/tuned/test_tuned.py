@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from rpnkit import reference
-from rpnkit.reference import masks, suppression, tuned
+from rpnkit.reference import masks, tuned
 from rpnkit.reference.tuned.pooling import Pooling
-from rpnkit.reference.tuned.suppression import survivors
+from rpnkit.reference.tuned.suppression import plain_survivors, survivors
 from rpnkit.spec import DIALECTS, DetectionSpec, RoiAlignSpec
-from support.cases import HARD_KINDS, SAMPLE, hard_case, read_case, shared, small_spec
+from support.cases import HARD_KINDS, SAMPLE, SHARED, hard_case, read_case, small_spec
 
 TOP_K_FIRST = [name for name, rules in DIALECTS.items() if rules.top_k == "first"]
 
@@ -34,7 +34,7 @@ def test_proposals_are_the_references(dialect, kind):
 
 @pytest.mark.parametrize("k", [100, 1000, 6000])
 def test_proposals_from_real_head_outputs_are_the_references(k):
-    for path in [SAMPLE, *sorted(shared("heads").glob("0*"))]:
+    for path in [SAMPLE, *sorted(SHARED.glob("heads/0*"))]:
         case = read_case(path)
         spec = case.spec.replace(pre_nms_top_n=k, post_nms_top_n=k // 2, fpn_post_nms_top_n=k // 2)
         actual, expected = (propose(spec, *case.inputs) for propose in (tuned.propose, reference.propose))
@@ -66,7 +66,7 @@ def test_comparing_only_near_boxes_keeps_the_same_ones(seed, count, groups, exte
     # Squared, so that one call has both crowded groups and sparse ones.
     members = (torch.rand(count, generator=torch.Generator().manual_seed(seed)) ** 2 * groups).long()
     inputs = (boxes, members, torch.arange(count)[:: 1 + seed % 2], threshold, cap)
-    assert_identical(survivors(*inputs), suppression.survivors(*inputs))
+    assert_identical(survivors(*inputs), plain_survivors(*inputs))
 
 
 def test_a_long_chain_of_overlaps_keeps_every_other_box():
@@ -102,7 +102,7 @@ def test_detections_are_the_references(classes):
     inputs += (torch.randn(2, 200, 4 * classes + 4), torch.tensor([[90, 80], [100, 100]]))
     expected = reference.select_detections(spec, *inputs)
     assert expected[3].min() > 0
-    assert_identical(reference.select_detections(spec, *inputs, survivors), expected)
+    assert_identical(reference.select_detections(spec, *inputs, tuned.suppress), expected)
 
 
 @pytest.mark.parametrize("count", [0, 40])

@@ -14,6 +14,7 @@ from rpnkit.runtime.cores import cores
 from rpnkit.runtime.formats import onnx_file
 from rpnkit.spec.model import ModelSpec, Target
 
+OLDEST_FOR_CUDA = "1.25"  # the first whose CUDA provider has the RoiAlign of our opset
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TYPES: dict[str, np.dtype[Any]] = {
     "tensor(float)": np.dtype(np.float32),
@@ -97,7 +98,16 @@ def check_available(gpu: int | None) -> Any:
             f"cuda:{gpu} was asked for, but this ONNX Runtime has no CUDA support. "
             "In rpnkit's folder, run: pip uninstall onnxruntime && pip install '.[gpu]'"
         )
+    if gpu is not None and _release(onnxruntime.__version__) < _release(OLDEST_FOR_CUDA):
+        raise RequirementError(
+            f"onnxruntime-gpu {onnxruntime.__version__} would run RoIAlign on the CPU. Running on cuda:{gpu} needs "
+            f"{OLDEST_FOR_CUDA} or later, and so Python 3.11. In rpnkit's folder, run: pip install --upgrade '.[gpu]'"
+        )
     return onnxruntime
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]
 
 
 def _checked_bodies(bodies: Target | None, gpu: int | None) -> Target:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
+from rpnkit.errors import InputError
 from rpnkit.files import StrPath
 from rpnkit.runtime.formats import cuda_fixes, onnx_file
 from rpnkit.spec import DOMAIN, METADATA_KEY
@@ -41,14 +42,17 @@ def retargeted(proto: onnx.ModelProto, target: Target, path: StrPath) -> onnx.Mo
 def select_bodies(model: ir.Model, target: Target) -> None:
     """Make `model` call the bodies for `target`, whichever it called before. Its metadata is left alone.
 
-    A flattened model has no other bodies, and one of format 1 has few. They are still made right for CUDA.
+    A model of format 1 has no RoIAlign for CUDA. It keeps the CPU's, and is still made right there.
     """
     select_variants(model, _FOR_TARGET[target])
     if target != "cuda":
         return
     calls = stage_calls(model)
-    if not calls:
-        cuda_fixes.apply_fixes(model.graph)
+    if not calls and cuda_fixes.needs_fixes(model.graph):
+        raise InputError(
+            "This model was flattened with the bodies for a CPU, so it has none for CUDA. "
+            "Export it again with `rpnkit export --inline --target cuda`, or without --inline."
+        )
     for node in calls:
         _fix_for_cuda(model, node)
 

@@ -22,7 +22,7 @@ def needs_fixes(graph: ir.Graph) -> bool:
 
 
 def apply_fixes(graph: ir.Graph) -> None:
-    """Rewrite `graph` in place, with its subgraphs."""
+    """Rewrite the body of a stage in place, with its subgraphs."""
     for node in list(graph.all_nodes()):
         if fix := _fix_for(node):
             assert node.graph is not None
@@ -44,7 +44,7 @@ class _NewNodes:
     def constant(self, value: np.generic | np.ndarray[Any, Any]) -> ir.Value:
         return self.add("Constant", value=ir.tensor(np.asarray(value)))
 
-    def repeat(self, node: ir.Node, first_input: ir.Value | None) -> list[ir.Value]:
+    def again(self, node: ir.Node, first_input: ir.Value | None) -> list[ir.Value]:
         """`node` again, on another first input."""
         return self._append(node.op_type, [first_input, *node.inputs[1:]], dict(node.attributes), len(node.outputs))
 
@@ -58,30 +58,30 @@ def _fix_for(node: ir.Node) -> Callable[[ir.Node, _NewNodes], list[ir.Value]] | 
     source = node.inputs[0] if node.domain == "" and node.op_type in ("TopK", "ReduceMax") else None
     if source is None or source.dtype != ir.DataType.FLOAT:
         return None
-    if node.op_type == "ReduceMax":
-        return _restore_infinity
-    last_axes = (-1,) if source.shape is None else (-1, len(source.shape) - 1)
-    ranks_rows = node.attributes.get_int("axis", -1) in last_axes and node.attributes.get_int("largest", 1)
-    return _rank_by_distinct_keys if ranks_rows else None
+    return _rank_by_distinct_keys if node.op_type == "TopK" else _restore_infinity
 
 
 def _rank_by_distinct_keys(node: ir.Node, new: _NewNodes) -> list[ir.Value]:
-    """TopK of float64 keys that are finite and all different, and that order as (score, lower index first) does."""
+    """TopK of float64 keys that are finite and all different, and that order as (score, lower index first) does.
+
+    Every stage takes the largest scores, along the last axis.
+    """
     scores = node.inputs[0]
     limits = [new.constant(np.float64(sign * _PAST_FLOAT32)) for sign in (-1, 1)]
     finite = new.add("Clip", new.add("Cast", scores, to=ir.DataType.DOUBLE), *limits)
     step = new.add("Mul", new.add("Abs", finite), new.constant(np.float64(_RELATIVE_STEP)))
-    step = new.add("Add", step, new.constant(np.float64(_STEP_AT_ZERO)))
+    # Not a sum: ONNX Runtime's optimiser takes a constant this small for 0, and would remove it.
+    step = new.add("Max", step, new.constant(np.float64(_STEP_AT_ZERO)))
 
     width = new.add("Squeeze", new.add("Shape", scores, start=-1))
     positions = new.add("Range", new.constant(np.int64(0)), width, new.constant(np.int64(1)))
     keys = new.add("Sub", finite, new.add("Mul", step, new.add("Cast", positions, to=ir.DataType.DOUBLE)))
     keys.dtype = ir.DataType.DOUBLE
-    _, indices = new.repeat(node, keys)
+    _, indices = new.again(node, keys)
     return [new.add("GatherElements", scores, indices, axis=-1), indices]
 
 
 def _restore_infinity(node: ir.Node, new: _NewNodes) -> list[ir.Value]:
-    (largest,) = new.repeat(node, node.inputs[0])
+    (largest,) = new.again(node, node.inputs[0])
     is_lowest = new.add("Equal", largest, new.constant(np.finfo(np.float32).min))
     return [new.add("Where", is_lowest, new.constant(np.float32(-np.inf)), largest)]

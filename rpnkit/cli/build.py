@@ -24,11 +24,13 @@ def build(
         Option("--save-onnx", metavar="FILE", help="Write the lowered graph. Needs no TensorRT, and no -o."),
     ] = None,
     timing_cache: TimingCache = None,
+    device: Annotated[
+        str | None, Option("--device", metavar="cuda:N", help="The GPU to build on and for. By default, the first.")
+    ] = None,
 ) -> None:
     """Build a TensorRT engine from an exported file."""
     from rpnkit.plugins import build_engine
-    from rpnkit.plugins.profiles import spell
-    from rpnkit.runtime.formats.sidecar import sidecar_path
+    from rpnkit.runtime.formats.sidecar import format_shape, sidecar_path
 
     result = build_engine(
         model,
@@ -39,6 +41,7 @@ def build(
         max_batch=max_batch,
         save_onnx=save_onnx,
         timing_cache=timing_cache,
+        device=device,
     )
     for warning in result.warnings:
         note(f"Warning: {warning}")
@@ -46,9 +49,11 @@ def build(
         name, bounds = next(iter(result.profile.items()))
         print(
             f"Wrote {output} and {sidecar_path(output).name}: the {result.lowering} lowering, for {name} from "
-            f"{spell(bounds.min)} to {spell(bounds.max)}, built by {result.toolkit} in {result.seconds:.1f} s."
+            f"{format_shape(bounds.min)} to {format_shape(bounds.max)}, "
+            f"built by {result.toolkit} in {result.seconds:.1f} s."
         )
     if save_onnx:
         print(f"Wrote {save_onnx}: the {result.lowering} lowering. Its profile, as trtexec spells it:")
         for end in ("min", "opt", "max"):
-            print(f"  --{end}Shapes=" + ",".join(f"{n}:{spell(getattr(b, end))}" for n, b in result.profile.items()))
+            shapes = (f"{name}:{format_shape(getattr(bounds, end))}" for name, bounds in result.profile.items())
+            print(f"  --{end}Shapes={','.join(shapes)}")

@@ -1,11 +1,6 @@
 """From an exported file to an engine and its metadata."""
 
 import hashlib
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,27 +8,15 @@ from pathlib import Path
 
 from rpnkit.errors import InputError, RequirementError
 from rpnkit.files import StrPath, check_outputs, write_file, write_files
+from rpnkit.plugins.build_job import Job, run_job
 from rpnkit.plugins.profiles import Profile, make_profile
 from rpnkit.plugins.timing_cache import default_path
 from rpnkit.plugins.toolkit import Toolkit, find_toolkit
 from rpnkit.runtime.formats.onnx_file import read_onnx, spec_from_metadata
 from rpnkit.runtime.formats.sidecar import ENGINE_SUFFIXES, Sidecar, is_engine, sidecar_path
+from rpnkit.runtime.model import gpu_index
 from rpnkit.runtime.preprocessing import Size
 from rpnkit.spec import ModelSpec
-from rpnkit.spec.record import Record
-
-JOB, GRAPH, ENGINE = "job.json", "lowered.onnx", "engine.plan"  # in the folder that the builder's process runs in
-UNPARSED = 3  # that process's exit status when TensorRT does not take the graph
-
-
-class Job(Record):
-    """What the builder's process is asked to do."""
-
-    toolkit: Toolkit
-    profile: Profile
-    has_plugins: bool
-    tf32: bool
-    timing_cache: Path | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +42,7 @@ def build_engine(
     max_batch: int | None = None,
     save_onnx: StrPath | None = None,
     timing_cache: StrPath | None = None,
+    device: str | None = None,
 ) -> BuildResult:
     """Build `plan_path`, with its metadata beside it. A failure leaves both old files as they were.
 
@@ -67,6 +51,7 @@ def build_engine(
         shapes, image_size, max_batch: the profile, as `rpnkit build` takes it.
         save_onnx: where to write the lowered graph. That needs no TensorRT, and `plan_path` may then be None.
         timing_cache: by default, a file for this TensorRT and GPU in the user's cache folder. TensorRT-RTX uses none.
+        device: "cuda" or "cuda:N", the GPU to build on and for. By default the first, if there is one.
     """
     import onnx_ir
 
@@ -74,7 +59,9 @@ def build_engine(
 
     start = time.perf_counter()
     _check_paths(onnx_path, plan_path, save_onnx, timing_cache)
+    gpu = _gpu_to_build_on(onnx_path, device)
     model = read_onnx(onnx_path)
+    onnx_sha256 = hashlib.sha256(Path(onnx_path).read_bytes()).hexdigest()  # now, since a build can take minutes
     spec = spec_from_metadata(model.metadata_props, onnx_path)
     profile = make_profile(spec, shapes, image_size, max_batch)
     if lowering and (reason := refusal(spec, lowering)):
@@ -82,7 +69,7 @@ def build_engine(
     toolkit, obstacle = None, None
     if plan_path is not None:
         try:
-            toolkit = find_toolkit()
+            toolkit = find_toolkit(gpu)
             lowering = _choose(toolkit, spec, lowering)
         except RequirementError as error:
             if save_onnx is None:
@@ -98,15 +85,16 @@ def build_engine(
         return BuildResult(lowering, time.perf_counter() - start, profile)
     job = Job(
         toolkit=toolkit,
+        gpu_index=gpu or 0,
         profile=profile,
         has_plugins=lowering != "plain",
-        tf32=spec.kind != "postprocessor",  # for the convolutions, as in PyTorch; a post-processor stays exact
+        tf32=bool(spec.steps_of("network")),  # for the convolutions, as in PyTorch; a post-processor stays exact
         timing_cache=Path(timing_cache or default_path(toolkit)).absolute() if toolkit.times_kernels else None,
     )
-    engine, warnings = _build_apart(job, graph, f"the {lowering} engine of {onnx_path}")
+    engine, warnings = run_job(job, graph, f"the {lowering} engine of {onnx_path}")
     if timing_cache and not toolkit.times_kernels:
         warnings += (f"{toolkit} times no kernels, so it neither read nor wrote {timing_cache}.",)
-    _save(plan_path, engine, spec, lowering, job)
+    _save(plan_path, engine, spec, onnx_sha256, lowering, job)
     return BuildResult(lowering, time.perf_counter() - start, profile, toolkit, warnings)
 
 
@@ -120,6 +108,13 @@ def _check_paths(onnx: StrPath, plan: StrPath | None, save_onnx: StrPath | None,
         raise InputError(f"The engine's name {plan} must end in one of {', '.join(ENGINE_SUFFIXES)}.")
 
 
+def _gpu_to_build_on(onnx: StrPath, device: str | None) -> int | None:
+    gpu = gpu_index(onnx, device)
+    if device is not None and gpu is None:
+        raise InputError(f"An engine is built for a GPU, not for {device}. Give --device cuda:N, or leave it out.")
+    return gpu
+
+
 def _choose(toolkit: Toolkit, spec: ModelSpec, wanted: str | None) -> str:
     from rpnkit.plugins.lowerings import LOWERINGS, refusal
 
@@ -130,55 +125,10 @@ def _choose(toolkit: Toolkit, spec: ModelSpec, wanted: str | None) -> str:
     raise RequirementError(reason)
 
 
-def _build_apart(job: Job, graph: bytes, subject: str) -> tuple[bytes, tuple[str, ...]]:
-    """The engine and the builder's warnings. A builder can abort its process, so it gets one of its own."""
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-        "POLYGRAPHY_USE_TENSORRT_RTX": str(int(job.toolkit.package == "tensorrt_rtx")),
-        "POLYGRAPHY_AUTOINSTALL_DEPS": "0",
-        "TRITON_INTERPRET": "0",  # the interpreter cannot compile the plugins
-    }
-    with tempfile.TemporaryDirectory(prefix="rpnkit-build-") as folder:
-        Path(folder, JOB).write_text(job.model_dump_json(), encoding="utf-8")
-        Path(folder, GRAPH).write_bytes(graph)
-        done = subprocess.run(
-            [sys.executable, "-m", "rpnkit.plugins.build_process"],
-            cwd=folder,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        log = [line.strip() for line in done.stdout.decode(errors="replace").splitlines() if line.strip()]
-        if done.returncode:
-            raise _failure(job, subject, done.returncode, log)
-        # The builder only warns when a layer cannot take the profile's smallest or largest shapes.
-        if problem := next((line for line in log if "not self-consistent" in line), None):
-            raise InputError(
-                f"{job.toolkit} found that {subject} would fail at one end of its shape range. "
-                f"Narrow the range with --shape or --image-size. It said: {problem}"
-            )
-        return Path(folder, ENGINE).read_bytes(), tuple(line[4:] for line in log if line.startswith("[W] "))
-
-
-def _failure(job: Job, subject: str, status: int, log: list[str]) -> RequirementError:
-    ending = "could not build"
-    remedy = "Try --lowering plain." if job.has_plugins else "Try a lower --max-batch, or one --image-size."
-    if status < 0:
-        cause = "perhaps out of memory" if -status == signal.SIGKILL else signal.strsignal(-status)
-        ending = f"crashed (signal {-status}, {cause}) while building"
-    elif status == UNPARSED and not job.has_plugins:
-        remedy = "Replace this layer in the network and export it again, or try a newer TensorRT."
-    errors = [line for line in log if line.startswith("[E] ")]
-    # The parser leads up to its cause, and the builder starts with it.
-    shown = (errors[-1:] if status == UNPARSED else errors[:3]) or log[-1:]
-    return RequirementError(
-        f"{job.toolkit} {ending} {subject}. {remedy}" + "".join(f"\n  {line[:600]}" for line in shown)
-    )
-
-
-def _save(plan: StrPath, engine: bytes, spec: ModelSpec, lowering: str, job: Job) -> None:
+def _save(plan: StrPath, engine: bytes, spec: ModelSpec, onnx_sha256: str, lowering: str, job: Job) -> None:
     sidecar = Sidecar(
         model=spec,
+        onnx_sha256=onnx_sha256,
         lowering=lowering,
         size=len(engine),
         sha256=hashlib.sha256(engine).hexdigest(),

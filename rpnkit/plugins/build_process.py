@@ -1,6 +1,8 @@
-"""The builder's own process. `build.py` starts it in a folder that holds the job, and reads its log."""
+"""The builder's own process. `build_job.py` starts it in a folder that holds the job, and reads its log."""
 
+import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from rpnkit.plugins import timing_cache
-from rpnkit.plugins.build import ENGINE, GRAPH, JOB, UNPARSED, Job
+from rpnkit.plugins.build_job import ENGINE, GRAPH, JOB, UNPARSED, UNWRITTEN, Job
 from rpnkit.runtime.backends.engine_file import import_tensorrt
 
 
@@ -53,7 +55,29 @@ def _configure(job: Job, builder: Any, network: Any) -> Any:
     return config
 
 
-if __name__ == "__main__":
+def _end_with_parent(folder: Path) -> None:
+    """The parent holds our input open and never writes to it, so it ends only when the parent dies, even by SIGKILL."""
+    os.read(sys.stdin.fileno(), 1)
+    try:
+        for name in (JOB, GRAPH, ENGINE):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
+    finally:
+        os._exit(1)
+
+
+def main() -> None:
+    job = Job.model_validate_json(Path(JOB).read_bytes())
+    threading.Thread(target=_end_with_parent, args=[Path.cwd()], daemon=True).start()
     G_LOGGER.module_severity, G_LOGGER.colors = G_LOGGER.WARNING, False
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # an abort flushes nothing
-    Path(ENGINE).write_bytes(build(Job.model_validate_json(Path(JOB).read_bytes())))
+    engine = build(job)
+    try:
+        Path(ENGINE).write_bytes(engine)
+    except OSError as error:
+        print(error.strerror)
+        sys.exit(UNWRITTEN)
+
+
+if __name__ == "__main__":
+    main()

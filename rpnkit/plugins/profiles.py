@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rpnkit.errors import InputError, unknown_name
-from rpnkit.runtime.formats.sidecar import ShapeRange
+from rpnkit.runtime.formats.sidecar import ShapeRange, format_shape
 from rpnkit.runtime.preprocessing import Size, check_image_size, padded_size, resized_size
 from rpnkit.spec import ModelSpec, PreprocessSpec, check_head_shapes, limits
+from rpnkit.spec.sizes import ValidSizes
 
 Shape = tuple[int, ...]
 Profile = dict[str, ShapeRange]
@@ -38,15 +39,18 @@ def make_profile(
     batch = _batch_bounds(given, max_batch)
     if spec.kind == "postprocessor":
         inner = _head_bounds(spec, given, size)
+    elif spec.end_to_end:
+        inner = {"photos": [(*_photo_size(spec, given, size), 3)] * 3}
     else:
-        sizes = [shape[2:] for shape in given["images"]] if "images" in given else _image_bounds(spec.preprocess, size)
-        inner = {"images": [(3, *sides) for sides in sizes]}
+        inner = {"images": [(3, *sides) for sides in _image_bounds(spec, given, size)]}
     inner["image_sizes"] = [(2,)] * 3
     bounds = {name: [(n, *rest) for n, rest in zip(batch, inner[name], strict=True)] for name in spec.input_names}
     for name, found in given.items():
         for shape, expected in zip(found, bounds[name], strict=True):
             if shape[1:] != expected[1:]:
-                raise InputError(f"--shape gives {name} as {spell(shape)}, but it must be {spell(expected)}.")
+                raise InputError(
+                    f"--shape gives {name} as {format_shape(shape)}, but it must be {format_shape(expected)}."
+                )
     _check_limits(spec, [largest for _, _, largest in bounds.values()])
     return {name: ShapeRange(min=low, opt=usual, max=high) for name, (low, usual, high) in bounds.items()}
 
@@ -77,8 +81,7 @@ def parse_size(size: str | Size) -> Size:
     return size
 
 
-def spell(shape: Shape) -> str:
-    return "x".join(map(str, shape))
+spell = format_shape
 
 
 def _given_bounds(spec: ModelSpec, shapes: dict[str, list[Shape]]) -> dict[str, _Bounds]:
@@ -91,7 +94,7 @@ def _given_bounds(spec: ModelSpec, shapes: dict[str, list[Shape]]) -> dict[str, 
         for shape in found:
             if len(shape) != rank or 0 in shape:
                 raise InputError(
-                    f"--shape gives {name} as {spell(shape)[:60]}, but it has {rank} axes, none of them 0."
+                    f"--shape gives {name} as {format_shape(shape)[:60]}, but it has {rank} axes, none of them 0."
                 )
         axes = list(zip(*found, strict=True))
         bounds[name] = tuple(map(min, axes)), sorted(found, key=math.prod)[len(found) // 2], tuple(map(max, axes))
@@ -114,15 +117,58 @@ def _batch_bounds(given: dict[str, _Bounds], max_batch: int | None) -> Shape:
     return (1, usual, max_batch) if max_batch else (low, usual, high)
 
 
-def _image_bounds(recipe: PreprocessSpec | None, photo_size: Size | None) -> Sequence[Shape]:
+def _photo_size(spec: ModelSpec, given: dict[str, _Bounds], size: Size | None) -> Size:
+    """The one size of photo that an end-to-end engine takes. Its resize is worked out as the engine is built."""
+    sizes = {size} if size else {(shape[1], shape[2]) for shape in given.get("photos", ())}
+    if len(sizes) != 1:
+        raise InputError(
+            "This model is end-to-end, so its engine resizes photos of one size. Give that size, such as "
+            "--image-size 1080x1920. For photos of many sizes, export without --end-to-end."
+        )
+    photo_size = sizes.pop()
+    check_image_size("The photo", *photo_size)
+    _image_bounds(spec, {}, photo_size)  # refuses a photo that pads to a size that the model is not right for
+    return photo_size
+
+
+def _image_bounds(spec: ModelSpec, given: dict[str, _Bounds], photo_size: Size | None) -> Sequence[Shape]:
+    """The smallest, usual and largest (height, width) of `images`, all of them sizes that the model is right for."""
+    recipe, valid = spec.preprocess, spec.valid_sizes
+    sizes: Sequence[Shape]
+    if "images" in given:
+        sizes = [shape[2:] for shape in given["images"]]
+    elif photo_size:
+        sizes = [_padded(recipe, photo_size)] * 3
+    else:
+        sizes = _default_image_bounds(recipe)
+        if valid:
+            sizes = [_nearest_valid(size, valid, recipe.size_divisible if recipe else 1) for size in sizes]
+    if valid:
+        for size in sizes:
+            valid.check(*size)
+    return sizes
+
+
+def _padded(recipe: PreprocessSpec | None, photo_size: Size) -> Shape:
+    return padded_size(recipe, resized_size(recipe, photo_size)) if recipe else _round_up(photo_size, 32)
+
+
+def _default_image_bounds(recipe: PreprocessSpec | None) -> Sequence[Shape]:
     if recipe is None:
-        return [_round_up(photo_size, 32)] * 3 if photo_size else _USUAL_IMAGES
-    usual = padded_size(recipe, resized_size(recipe, photo_size or _USUAL_PHOTO))
-    if photo_size or recipe.fixed_size:
+        return _USUAL_IMAGES
+    usual = _padded(recipe, _USUAL_PHOTO)
+    if recipe.fixed_size:
         return [usual] * 3
     if recipe.min_size == 0 or recipe.max_size > _LARGEST_DEFAULT_SIDE:
         raise InputError("This model puts no practical bound on a photo's size. Give --image-size or --shape.")
     return padded_size(recipe, (1, 1)), usual, padded_size(recipe, (recipe.max_size, recipe.max_size))
+
+
+def _nearest_valid(size: Shape, valid: ValidSizes, multiple: int) -> Shape:
+    """`size`, brought within `valid`. Its sides stay multiples of `multiple`, as those of a padded image are."""
+    lows = _round_up(valid.smallest, multiple)
+    highs = [side - side % multiple for side in valid.largest]
+    return tuple(min(max(side, low), high) for side, low, high in zip(size, lows, highs, strict=True))
 
 
 def _head_bounds(spec: ModelSpec, given: dict[str, _Bounds], size: Size | None) -> dict[str, list[Shape]]:
@@ -159,5 +205,5 @@ def _check_limits(spec: ModelSpec, largest: list[Shape]) -> None:
     if spec.kind == "postprocessor":
         levels = spec.proposals.levels
         check_head_shapes(spec.proposals, largest[:levels], largest[levels:-1], largest[-1])
-    else:
+    elif not spec.end_to_end:
         check_image_size("The largest input", *largest[0][2:])

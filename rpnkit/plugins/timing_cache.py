@@ -1,18 +1,16 @@
 """TensorRT's record of how fast each of its kernels ran, which makes the next build quicker."""
 
-import os
-import re
 from pathlib import Path
 from typing import Any
 
 from rpnkit.files import write_file
 from rpnkit.plugins.toolkit import Toolkit
+from rpnkit.runtime.backends.engine_caches import cache_path
 
 
 def default_path(toolkit: Toolkit) -> Path:
     """A file for this TensorRT and GPU, in the user's cache folder."""
-    name = re.sub(r"[^\w.]+", "-", f"{toolkit} {toolkit.gpu.name if toolkit.gpu else ''}")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rpnkit", f"{name}.timing")
+    return cache_path(str(toolkit), toolkit.gpu.name if toolkit.gpu else "", "timing")
 
 
 def attach(config: Any, path: Path) -> Any:

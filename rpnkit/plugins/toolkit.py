@@ -5,7 +5,8 @@ from importlib.util import find_spec
 
 from rpnkit.errors import RequirementError, require
 from rpnkit.runtime.backends.cuda import Gpu, find_gpu
-from rpnkit.runtime.backends.engine_file import EXTRAS, TITLES, import_tensorrt
+from rpnkit.runtime.backends.engine_file import import_tensorrt
+from rpnkit.runtime.backends.requirements import EXTRAS, TITLES, tensorrt_cuda_major, tensorrt_obstacle
 from rpnkit.runtime.formats.sidecar import Package
 
 # The newest PTX that a driver reads, by the CUDA release that it belongs to.
@@ -28,6 +29,7 @@ class Toolkit:
     package: Package
     version: str
     gpu: Gpu | None
+    cuda_major: int | None = None  # that it is built for, if pip installed it
 
     def __str__(self) -> str:
         return f"{TITLES[self.package]} {self.version}"
@@ -50,6 +52,8 @@ class Toolkit:
             return f"{self} is too old. Install 10.1 or later."
         if self.package == "tensorrt" and self.gpu is None:
             return f"{self} builds only on a GPU, and there is none. TensorRT-RTX needs none: pip install '.[rtx]'"
+        if self.gpu and (obstacle := tensorrt_obstacle(self.package, self.cuda_major, self.gpu)):
+            return obstacle
         if lowering == "plain":
             return None
         if self.package == "tensorrt_rtx":
@@ -68,8 +72,11 @@ class Toolkit:
         return None
 
 
-def find_toolkit() -> Toolkit:
-    """TensorRT where there is a GPU for it, and otherwise TensorRT-RTX, which builds with none."""
+def find_toolkit(gpu_index: int | None = None) -> Toolkit:
+    """TensorRT where there is a GPU for it, and otherwise TensorRT-RTX, which builds with none.
+
+    A GPU that is asked for by its index must exist. By default, the first is taken if there is one.
+    """
     installed = [package for package in EXTRAS if find_spec(package)]
     if not installed:
         raise RequirementError(
@@ -79,8 +86,11 @@ def find_toolkit() -> Toolkit:
     for helper in ("polygraphy", "cuda"):
         require(helper, EXTRAS[installed[0]], "Building an engine")
     try:
-        gpu = find_gpu()
+        gpu = find_gpu(gpu_index or 0)
     except RequirementError:
+        if gpu_index is not None:
+            raise
         gpu = None
     package = installed[0] if gpu else installed[-1]
-    return Toolkit(package, import_tensorrt(package, "Building an engine").__version__, gpu)
+    version = import_tensorrt(package, "Building an engine").__version__
+    return Toolkit(package, version, gpu, tensorrt_cuda_major(package))

@@ -1,17 +1,19 @@
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import onnx
 import pytest
 
-from rpnkit.plugins import build
+from rpnkit.plugins import build, build_job
 from rpnkit.plugins.toolkit import Toolkit
 from rpnkit.runtime.backends.cuda import Gpu
-from rpnkit.runtime.formats.sidecar import read_engine
+from rpnkit.runtime.formats.sidecar import is_built_from, read_engine
 from support.cases import assert_same_proposals, hard_case, small_spec
 from support.models import exported, session
 from tests.cli.running import rpnkit, rpnkit_process
@@ -20,6 +22,7 @@ from tests.plugins.test_build import rtx  # noqa: F401 (a fixture)
 from tests.runtime.specs import toy_detector
 
 needs_rtx = pytest.mark.usefixtures("rtx")
+PLUGIN_ERROR = "[ERROR] Exception caught in get_kernel(): ValueError: bad tile"
 NO_TENSORRT = ["tensorrt", "tensorrt_rtx", "polygraphy", "torch"]
 
 
@@ -50,7 +53,7 @@ def builder(tmp_path, monkeypatch):
     """Puts `code` in the place of the builder of a TensorRT with a GPU."""
 
     def install(code, version="10.13.0"):
-        monkeypatch.setattr(build, "find_toolkit", lambda: Toolkit("tensorrt", version, Gpu("L4", 89, 12080)))
+        monkeypatch.setattr(build, "find_toolkit", lambda gpu: Toolkit("tensorrt", version, Gpu("L4", 89, 12080)))
         monkeypatch.syspath_prepend(site_that_runs(tmp_path, f"{code}; sys.stdout.flush(); os._exit(0)"))
 
     return install
@@ -97,6 +100,9 @@ def test_the_first_lowering_that_tensorrt_allows_is_taken_and_named(builder, pla
         ("print('terminate called', flush=True); os.abort()", "crashed (signal 6, Aborted)"),
         ("open('engine.plan', 'w').write('half'); os.kill(os.getpid(), 9)", "perhaps out of memory"),
         ("print('[E] no tactic', flush=True); os._exit(1)", "[E] no tactic"),
+        (f"print({PLUGIN_ERROR!r}); print('[E] no tactic\\n' * 9, flush=True); os._exit(1)", PLUGIN_ERROR),
+        (f"print({PLUGIN_ERROR!r}); open('engine.plan', 'w').write('whole')", PLUGIN_ERROR),
+        ("print('OSError: [Errno 28] No space left on device', flush=True); os._exit(1)", "set TMPDIR"),
         ("print('[W] Profile kMAX values are not self-consistent')", "one end of its shape range"),
     ],
 )
@@ -121,6 +127,54 @@ def test_an_interrupted_build_ends_its_builder_and_leaves_nothing(tmp_path, plan
     assert process.returncode == 128 + number and is_untouched(plan) and not list(scratch.iterdir())
     with pytest.raises(ProcessLookupError):
         os.kill(builder_id, 0)
+
+
+@needs_rtx
+def test_a_killed_parent_takes_its_builder_and_their_files_with_it(tmp_path, plan):
+    os.mkfifo(alive := tmp_path / "alive")
+    # The builder holds the pipe open from the moment that it starts to parse, and then never finishes.
+    hang = f"lambda *_, **__: [open({str(alive)!r}, 'w'), time.sleep(300)]"
+    site = site_that_runs(tmp_path, f"from polygraphy.backend import trt; trt.network_from_onnx_path = {hang}")
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [sys.executable, "-m", "rpnkit", "build", exported(small_spec()), "-o", plan]
+    environment = os.environ | {"PYTHONPATH": str(site), "TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=environment) as process, alive.open() as pipe:
+        process.kill()
+        assert select.select([pipe], [], [], 60)[0], "the builder is still running"
+    assert is_untouched(plan) and not list(scratch.iterdir())
+
+
+@needs_rtx
+@pytest.mark.parametrize("name", ["lowered.onnx", "engine.plan"])
+def test_a_full_temporary_folder_is_named(tmp_path, plan, monkeypatch, name):
+    (folder := tmp_path / "scratch").mkdir()
+    (folder / name).symlink_to("/dev/full")
+    monkeypatch.setattr(build_job.tempfile, "TemporaryDirectory", lambda prefix: nullcontext(str(folder)))
+    with pytest.raises(build_job.TemporaryFolderError, match=r"No space left on device.*TMPDIR"):
+        build.build_engine(exported(small_spec()), plan, lowering="plain", image_size="64x64")
+    assert is_untouched(plan)
+
+
+@pytest.mark.parametrize(("visible", "shown"), [(None, "1"), ("3,GPU-8f2a", "GPU-8f2a")])
+def test_the_builder_sees_only_the_gpu_that_was_asked_for(builder, plan, monkeypatch, visible, shown):
+    builder("open('engine.plan', 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    result = rpnkit("build", exported(small_spec()), "-o", plan, "--lowering", "plain", "--device", "cuda:1")
+    assert result.status == 0 and plan.read_text() == shown
+
+
+def test_an_engine_is_tied_to_the_file_that_it_was_built_from(builder, plan, tmp_path):
+    builder("os.rename('job.json', 'engine.plan')")
+    model = shutil.copy(exported(small_spec()), tmp_path / "model.onnx")
+    assert not is_built_from(plan, model)
+    build.build_engine(model, plan, lowering="plain")
+    assert is_built_from(plan, model)
+    retrained = onnx.load(model)
+    retrained.doc_string = "the same spec, and other content"
+    onnx.save(retrained, model)
+    assert not is_built_from(plan, model)
 
 
 @needs_rtx
@@ -163,6 +217,7 @@ def test_wrong_paths_and_files_are_named(tmp_path, plan):
         ([model, "-o", plan, "--save-onnx", f"{plan}.json"], "are one file"),
         ([model, "-o", model / "model.plan"], "not a folder"),
         ([model, "-o", plan, "--shape", "images:1x3x8x8"], "Unknown input 'images'"),
+        ([model, "-o", plan, "--device", "cpu"], "built for a GPU"),
         ([plan, "-o", tmp_path / "new.plan"], "an engine already"),
         ([tmp_path / "cut.onnx", "-o", plan], "cut.onnx is truncated"),
         ([tmp_path / "absent.onnx", "-o", plan], "does not exist"),

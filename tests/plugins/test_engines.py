@@ -29,7 +29,7 @@ def check(cases, lowering, folder):
         pytest.param(path, lowering, id=f"{path.stem}-{lowering}")
         for path in BUNDLED
         for lowering in LOWERINGS
-        if not refusal(ModelSpec(kind="postprocessor", proposals=read_case(path).spec), lowering)
+        if not refusal(ModelSpec.of_postprocessor(read_case(path).spec), lowering)
     ],
 )
 def test_each_dialect_gives_its_frameworks_boxes(path, lowering, tmp_path):

@@ -3,14 +3,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rpnkit.errors import InputError
-from rpnkit.plugins.profiles import make_profile, parse_shapes, spell
+from rpnkit.plugins.profiles import make_profile, parse_shapes
+from rpnkit.runtime.formats.sidecar import format_shape
 from rpnkit.runtime.preprocessing import padded_size, resized_size
 from rpnkit.spec import ModelSpec
 from support.cases import hard_case, small_spec
 from tests.runtime.specs import detector_spec
 
 DETECTOR = detector_spec(min_size=800, max_size=1333)
-HEADS = ModelSpec(kind="postprocessor", proposals=small_spec())
+HEADS = ModelSpec.of_postprocessor(small_spec())
+END_TO_END = DETECTOR.replace(end_to_end=True)
+BOUNDED = DETECTOR.replace(valid_sizes={"smallest": [100, 33], "largest": [790, 2000]})
 SHAPES = st.dictionaries(
     st.from_regex(r"[a-z_][a-z_0-9]{0,8}", fullmatch=True),
     st.lists(st.integers(0, 99_999), min_size=1, max_size=5).map(tuple),
@@ -20,14 +23,14 @@ SHAPES = st.dictionaries(
 
 
 def ends(bounds):
-    return spell(bounds.min), spell(bounds.opt), spell(bounds.max)
+    return format_shape(bounds.min), format_shape(bounds.opt), format_shape(bounds.max)
 
 
 @given(SHAPES)
 def test_trtexecs_spelling_and_polygraphys_mean_the_same(shapes):
     for texts in (
-        [",".join(f"{name}:{spell(shape)}" for name, shape in shapes.items())],
-        [",".join(f"'{name}':{spell(shape)}" for name, shape in shapes.items())],
+        [",".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())],
+        [",".join(f"'{name}':{format_shape(shape)}" for name, shape in shapes.items())],
         [" ".join(f"{name}:{list(shape)}" for name, shape in shapes.items())],
         [f"{name}:{list(shape)}".replace(" ", "") for name, shape in shapes.items()],
     ):
@@ -38,7 +41,7 @@ PIECES = st.sampled_from(["images", "image_sizes", "deltas_1", *":x,[] '-0138", 
 ALMOST = st.builds(
     "{}:{}".format,
     st.sampled_from(["images", "image_sizes", "objectness_0", "deltas_1"]),
-    st.lists(st.sampled_from([0, 1, 2, 3, 12, 64, 5000, 10**8]), min_size=2, max_size=4).map(spell),
+    st.lists(st.sampled_from([0, 1, 2, 3, 12, 64, 5000, 10**8]), min_size=2, max_size=4).map(format_shape),
 )
 
 
@@ -86,6 +89,16 @@ def test_options_set_the_range(options, expected):
     assert ends(profile["image_sizes"]) == tuple(f"{shape[0]}x2" for shape in expected)
 
 
+def test_the_default_range_stays_within_the_sizes_that_the_model_is_right_for():
+    assert ends(make_profile(BOUNDED)["images"]) == ("1x3x128x64", "1x3x768x1088", "4x3x768x1344")
+
+
+@pytest.mark.parametrize("options", [{"image_size": "1080x1920"}, {"shapes": ["photos:1x1080x1920x3"], "max_batch": 4}])
+def test_an_end_to_end_engine_takes_the_photo_as_it_is(options):
+    [bounds] = make_profile(END_TO_END, **options).values()
+    assert ends(bounds) == ("1x1080x1920x3", "1x1080x1920x3", "4x1080x1920x3")
+
+
 @pytest.mark.parametrize("options", [{"image_size": "97x61"}, {"shapes": ["deltas_0:2x12x13x8"]}, {}])
 def test_every_level_of_a_post_processor_follows_from_one_size(options):
     profile = make_profile(HEADS, **options)
@@ -108,6 +121,12 @@ def test_every_level_of_a_post_processor_follows_from_one_size(options):
         (DETECTOR, {"image_size": "1080"}, "height x width"),
         (DETECTOR, {"image_size": "40000x8"}, "32,768"),
         (detector_spec(min_size=0), {}, "Give --image-size or --shape"),
+        (END_TO_END, {}, "such as --image-size 1080x1920"),
+        (END_TO_END, {"shapes": ["photos:1x8x8x3", "photos:1x9x8x3"]}, "photos of one size"),
+        (END_TO_END, {"shapes": ["photos:1x3x8x8"]}, "must be 1x3x8x3"),
+        (BOUNDED, {"image_size": "480x640"}, "800x1088, but this model is right only"),
+        (BOUNDED, {"shapes": ["images:1x3x128x128", "images:1x3x96x128"]}, "96x128, but this model is right only"),
+        (BOUNDED.replace(end_to_end=True), {"image_size": "480x640"}, "800x1088, but this model is right only"),
         (HEADS, {"shapes": ["objectness_0:1x3x8x8,deltas_0:1x12x8x9"]}, "deltas_0 as 1x12x8x9"),
         (HEADS, {"shapes": ["objectness_0:1x3x9000x9000"]}, "anchors. The limit"),
     ],

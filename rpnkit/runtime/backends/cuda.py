@@ -1,9 +1,13 @@
 """The few calls into the CUDA driver that running an engine takes."""
 
+import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rpnkit.errors import RequirementError, require
 
@@ -14,10 +18,14 @@ class Gpu:
     compute_capability: int  # 90 for sm_90
     cuda_version: int  # the newest that the driver runs: 12080 for 12.8
 
+    @property
+    def cuda_release(self) -> str:
+        return f"{self.cuda_version // 1000}.{self.cuda_version % 1000 // 10}"
+
 
 def find_gpu(index: int = 0) -> Gpu:
     """That GPU, or a `RequirementError` that says why there is none."""
-    require("cuda", "tensorrt", "Using a GPU")
+    require("cuda", "gpu", "Using a GPU")
     try:
         call("cuInit", 0)
         device = call("cuDeviceGet", index)
@@ -41,6 +49,27 @@ def call(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+@contextmanager
+def on_gpu(index: int) -> Iterator[None]:
+    """Make that GPU this thread's current one, for PyTorch and CuPy too, and then restore the caller's choice."""
+    device = call("cuDeviceGet", index)
+    context = call("cuDevicePrimaryCtxRetain", device)
+    try:
+        with _current(context):
+            yield
+    finally:
+        call("cuDevicePrimaryCtxRelease", device)
+
+
+@contextmanager
+def _current(context: Any) -> Iterator[None]:
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
 class Stream:
     """A stream in a GPU's primary context, which PyTorch and TensorRT share, and the memory used on it."""
 
@@ -48,22 +77,23 @@ class Stream:
         self._device = call("cuDeviceGet", index)
         self._context = call("cuDevicePrimaryCtxRetain", self._device)
         self._blocks: list[int] = []
+        self._pinned_blocks: list[int] = []
         with self.current():
             self.handle = int(call("cuStreamCreate", int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Select the GPU for this thread, and then restore the caller's choice. Every other method needs this."""
-        call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            call("cuCtxPopCurrent")
+        return _current(self._context)
 
     def allocate(self, size: int) -> int:
         """The address of a block that lasts until `close`, aligned to 256 bytes."""
         self._blocks.append(int(call("cuMemAlloc", max(size, 1))))
         return self._blocks[-1]
+
+    def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
+        """Host memory that the GPU copies to and from by itself. It must not be touched after `close`."""
+        self._pinned_blocks.append(int(call("cuMemHostAlloc", size, 0)))
+        return np.frombuffer((ctypes.c_char * size).from_address(self._pinned_blocks[-1]), np.uint8)
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)
@@ -88,8 +118,16 @@ class Stream:
         with self.current():
             for block in self._blocks:
                 call("cuMemFree", block)
+            for block in self._pinned_blocks:
+                call("cuMemFreeHost", block)
             call("cuStreamDestroy", self.handle)
         call("cuDevicePrimaryCtxRelease", self._device)
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def _driver() -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rpnkit.errors import InputError
+from rpnkit.runtime.backends import cuda
 
 _CUDA_DEVICE_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
@@ -49,10 +50,11 @@ def borrow(name: str, array: Any, dtype: np.dtype[Any], gpu: int, stream: int) -
     """View `array`. Its library makes `stream` wait for whatever is still writing it."""
     if (found_gpu := array.__dlpack_device__()[1]) != gpu:
         raise InputError(f"{name} is on cuda:{found_gpu}, but the model is on cuda:{gpu}. Move it there.")
-    try:
-        capsule = array.__dlpack__(stream=stream)
-    except (BufferError, RuntimeError) as error:
-        raise InputError(f"{name} cannot be shared by DLPack: {error}") from error
+    with cuda.on_gpu(gpu):  # PyTorch shares only the current GPU's tensors
+        try:
+            capsule = array.__dlpack__(stream=stream)
+        except (BufferError, RuntimeError) as error:
+            raise InputError(f"{name} cannot be shared by DLPack: {error}") from error
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     if (found := f"{_TYPE_NAMES.get(tensor.type_code, 'type')}{tensor.bits}") != dtype.name:
         raise InputError(f"{name} is {found}, but must be {dtype.name}. An array on the GPU is not converted: cast it.")

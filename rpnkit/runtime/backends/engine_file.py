@@ -7,10 +7,8 @@ from typing import Any
 from rpnkit.errors import InputError, RequirementError, require
 from rpnkit.files import StrPath
 from rpnkit.runtime.backends.cuda import Gpu
+from rpnkit.runtime.backends.requirements import EXTRAS, TITLES, tensorrt_cuda_major, tensorrt_obstacle
 from rpnkit.runtime.formats.sidecar import Package, Sidecar
-
-EXTRAS: dict[Package, str] = {"tensorrt": "tensorrt", "tensorrt_rtx": "rtx"}
-TITLES: dict[Package, str] = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 
 
 def import_tensorrt(package: Package, purpose: str) -> Any:
@@ -37,6 +35,8 @@ def deserialize(trt: Any, content: bytes, path: StrPath, sidecar: Sidecar, gpu: 
 
     Polygraphy's loader is not used, because it lets an engine file run host code that it carries.
     """
+    if obstacle := tensorrt_obstacle(sidecar.toolkit, tensorrt_cuda_major(sidecar.toolkit), gpu):
+        raise RequirementError(obstacle)
     trt.init_libnvinfer_plugins(_logger(trt), "")
     runtime = trt.Runtime(_logger(trt))
     engine = runtime.deserialize_cuda_engine(content)

@@ -2,13 +2,13 @@
 
 import hashlib
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
 from rpnkit.runtime.formats.onnx_file import check_exists, parse_json
 from rpnkit.spec import ModelSpec, limits
-from rpnkit.spec.record import FormatVersion, Record
+from rpnkit.spec.record import Record, versions_up_to
 
 ENGINE_SUFFIXES = (".plan", ".engine", ".trt")
 Package = Literal["tensorrt", "tensorrt_rtx"]
@@ -30,8 +30,9 @@ class ShapeRange(Record):
 class Sidecar(Record):
     title: ClassVar[str] = "engine metadata"
 
-    format_version: FormatVersion = 1
+    format_version: Annotated[int, versions_up_to(2)] = 2
     model: ModelSpec
+    onnx_sha256: str | None = None  # of the file that it was built from, which format 1 does not record
     lowering: str
     size: int  # of the engine, in bytes
     sha256: str  # likewise
@@ -42,7 +43,12 @@ class Sidecar(Record):
 
     @property
     def max_batch(self) -> int:
-        return self.profile["image_sizes"].max[0]
+        return self.profile[self.model.input_names[0]].max[0]
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    """As trtexec spells it: 1x3x800x1344."""
+    return "x".join(map(str, shape))
 
 
 def is_engine(path: StrPath) -> bool:
@@ -61,7 +67,7 @@ def read_sidecar(plan: StrPath) -> Sidecar:
         raise InputError(f"The engine's metadata {path} is missing. Copy it with the engine, or run `rpnkit build`.")
     with path.open("rb") as file:
         sidecar = Sidecar.from_dict(parse_json(file.read(limits.MAX_TEXT_BYTES + 1), str(path)))
-    if set(sidecar.profile) != set(sidecar.model.input_names) or not sidecar.profile["image_sizes"].max:
+    if set(sidecar.profile) != set(sidecar.model.input_names) or not all(r.max for r in sidecar.profile.values()):
         raise InputError(f"The profile in {path} does not fit the model's inputs. Run `rpnkit build` again.")
     if (size := Path(plan).stat().st_size) != sidecar.size:
         raise InputError(
@@ -80,3 +86,12 @@ def read_engine(plan: StrPath) -> tuple[bytes, Sidecar]:
             "or from another build. Copy both files again, or run `rpnkit build`."
         )
     return engine, sidecar
+
+
+def is_built_from(plan: StrPath, onnx: StrPath) -> bool:
+    """Whether the engine's metadata shows that it was built from this very ONNX file. That of format 1 cannot."""
+    try:
+        recorded = read_sidecar(plan).onnx_sha256
+    except InputError:
+        return False
+    return recorded == hashlib.sha256(Path(onnx).read_bytes()).hexdigest()

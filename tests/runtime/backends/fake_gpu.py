@@ -9,6 +9,7 @@ import hashlib
 import math
 import threading
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,14 +21,16 @@ from rpnkit.runtime.formats.sidecar import Sidecar, sidecar_path
 from support.models import session
 
 VERSION = "10.9.0.34"
+_TYPES = {"tensor(float)": "float32", "tensor(int32)": "int32", "tensor(uint8)": "uint8"}
 OK, STATUS = real_driver.CUresult.CUDA_SUCCESS, real_driver.CUresult
-STREAM = 0x5000
+CONTEXT, STREAM = 0x4000, 0x5000  # the first of each
 
 
-def write_engine(onnx_path, plan, lowering="fused", toolkit="tensorrt", **profile_options):
+def write_engine(onnx_path, plan, lowering="fused", toolkit="tensorrt", device=None, **profile_options):
     content, spec = onnx_path.read_bytes(), read_spec(onnx_path)
     sidecar = Sidecar(
         model=spec,
+        onnx_sha256=hashlib.sha256(content).hexdigest(),
         lowering=lowering,
         size=len(content),
         sha256=hashlib.sha256(content).hexdigest(),
@@ -49,9 +52,10 @@ class Driver:
     """Stands in for `cuda.bindings.driver`, with its enums and handle types."""
 
     def __init__(self):
-        self.blocks, self.queue, self.graphs, self.calls = {}, [], {}, {}
-        self.captured, self.retained, self.free_bytes = None, 0, 1 << 30
-        self.thread = threading.local()
+        self.blocks, self.pinned, self.graphs, self.calls = {}, {}, {}, {}
+        self.queues, self.captures, self.gpu_of_stream = {}, {}, {}  # by stream
+        self.gpus, self.version, self.retained, self.free_bytes = 1, 13000, 0, 1 << 30
+        self._thread, self._counting = threading.local(), threading.Lock()
 
     def __getattr__(self, name):
         real = getattr(real_driver, name)
@@ -67,24 +71,31 @@ class Driver:
 
         return function
 
-    def check_context(self):
-        assert getattr(self.thread, "depth", 0) > 0, "this thread has no current context"
+    @property
+    def current(self):
+        """The GPUs whose contexts this thread has pushed."""
+        return vars(self._thread).setdefault("current", [])
 
-    def memory(self, address, size):
-        [start] = [start for start, block in self.blocks.items() if start <= address <= start + len(block) - size]
-        return self.blocks[start][address - start :][:size]
+    def check_context(self):
+        assert self.current, "this thread has no current context"
+
+    def memory(self, address, size, blocks=None):
+        blocks = self.blocks if blocks is None else blocks
+        found = [start for start, block in blocks.items() if start <= address <= start + len(block) - size]
+        assert found, "that memory was not allocated on the GPU, or not pinned"
+        return blocks[found[0]][address - found[0] :][:size]
 
     def enqueue(self, stream, work):
-        assert stream == STREAM
-        (self.queue if self.captured is None else self.captured).append(work)
+        assert self.gpu_of_stream[stream] == self.current[-1], "the stream belongs to another GPU"
+        self.captures.get(stream, self.queues[stream]).append(work)
 
     def do_cuInit(self, flags): ...
 
     def do_cuDriverGetVersion(self):
-        return 12040
+        return self.version
 
     def do_cuDeviceGet(self, index):
-        return (STATUS.CUDA_ERROR_INVALID_DEVICE, None) if index else real_driver.CUdevice(0)
+        return real_driver.CUdevice(index) if index < self.gpus else (STATUS.CUDA_ERROR_INVALID_DEVICE, None)
 
     def do_cuDeviceGetName(self, length, device):
         return b"Fake GPU\0".ljust(length)
@@ -93,29 +104,33 @@ class Driver:
         return 8 if attribute.name.endswith("MAJOR") else 9
 
     def do_cuDevicePrimaryCtxRetain(self, device):
-        self.retained += 1
-        return real_driver.CUcontext(0x4000)
+        with self._counting:
+            self.retained += 1
+        return real_driver.CUcontext(CONTEXT + int(device))
 
     def do_cuDevicePrimaryCtxRelease(self, device):
-        self.retained -= 1
+        with self._counting:
+            self.retained -= 1
 
     def do_cuCtxPushCurrent(self, context):
         assert self.retained
-        self.thread.depth = getattr(self.thread, "depth", 0) + 1
+        self.current.append(int(context) - CONTEXT)
 
     def do_cuCtxPopCurrent(self):
-        self.thread.depth -= 1
-        return real_driver.CUcontext(0x4000)
+        return real_driver.CUcontext(CONTEXT + self.current.pop())
 
     def do_cuStreamCreate(self, flags):
-        return real_driver.CUstream(STREAM)
+        stream = max(self.gpu_of_stream, default=STREAM) + 1
+        self.queues[stream], self.gpu_of_stream[stream] = [], self.current[-1]
+        return real_driver.CUstream(stream)
 
-    def do_cuStreamDestroy(self, stream): ...
+    def do_cuStreamDestroy(self, stream):
+        assert not self.queues.pop(stream), "work was left on the stream"
 
     def do_cuStreamSynchronize(self, stream):
-        assert self.captured is None
-        while self.queue:
-            self.queue.pop(0)()
+        assert stream not in self.captures
+        while self.queues[stream]:
+            self.queues[stream].pop(0)()
 
     def do_cuMemAlloc(self, size):
         if not 0 < size <= self.free_bytes:
@@ -127,19 +142,31 @@ class Driver:
     def do_cuMemFree(self, address):
         del self.blocks[address]
 
-    def do_cuMemcpyHtoDAsync(self, target, source, size, stream):
-        self.enqueue(stream, lambda: np.copyto(self.memory(target, size), host_bytes(source, size)))
+    def do_cuMemHostAlloc(self, size, flags):
+        block = np.full(size, 0xFF, np.uint8)
+        self.pinned[block.ctypes.data] = block
+        return block.ctypes.data
 
-    do_cuMemcpyDtoDAsync = do_cuMemcpyHtoDAsync  # an OnGpu array really lies on the host
+    def do_cuMemFreeHost(self, address):
+        self.pinned.pop(address).fill(0xFF)  # which spoils any result that still points into it
+
+    # The real driver also takes pageable host memory, but then it stages the copy, and the host waits.
+    def do_cuMemcpyHtoDAsync(self, target, source, size, stream):
+        self.enqueue(stream, partial(np.copyto, self.memory(target, size), self.memory(source, size, self.pinned)))
 
     def do_cuMemcpyDtoHAsync(self, target, source, size, stream):
-        self.enqueue(stream, lambda: np.copyto(host_bytes(target, size), self.memory(source, size)))
+        self.enqueue(stream, partial(np.copyto, self.memory(target, size, self.pinned), self.memory(source, size)))
+
+    def do_cuMemcpyDtoDAsync(self, target, source, size, stream):
+        # An OnGpu array really lies on the host.
+        values = self.memory(source, size) if source in self.blocks else host_bytes(source, size)
+        self.enqueue(stream, partial(np.copyto, self.memory(target, size), values))
 
     def do_cuStreamBeginCapture(self, stream, mode):
-        self.captured = []
+        self.captures[stream] = []
 
     def do_cuStreamEndCapture(self, stream):
-        captured, self.captured = self.captured, None
+        captured = self.captures.pop(stream)
         return (STATUS.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, None) if None in captured else self._graph(captured)
 
     def do_cuGraphInstantiate(self, graph, flags):
@@ -161,15 +188,20 @@ class Driver:
 
 
 class OnGpu:
-    """A NumPy array that says it is on a GPU. NumPy itself makes the capsule."""
+    """A NumPy array that says it is on a GPU. NumPy itself makes the capsule.
 
-    def __init__(self, array, gpu=0):
-        self.array, self.gpu, self.stream = array, gpu, None
+    Given the `driver`, it is shared only while its GPU is the current one, as a PyTorch tensor is.
+    """
+
+    def __init__(self, array, gpu=0, driver=None):
+        self.array, self.gpu, self.driver, self.stream = array, gpu, driver, None
 
     def __dlpack_device__(self):
         return 2, self.gpu
 
     def __dlpack__(self, *, stream=None):
+        if self.driver and [0, *self.driver.current][-1] != self.gpu:
+            raise BufferError("Can't export tensors on a different CUDA device index.")
         self.stream = stream
         return self.array.__dlpack__()
 
@@ -178,6 +210,7 @@ class ICudaEngine:
     def __init__(self, real, driver, content, profile, capturable):
         self._real, self._driver, self._profile, self._capturable = real, driver, profile, capturable
         self._session, self._contexts = session(content), weakref.WeakSet()
+        self._contexts_made, self._room_for_contexts, self._shapes_set, self._compiled = 0, math.inf, 0, []
         self._tensors = {tensor.name: tensor for tensor in self._session.get_outputs() + self._session.get_inputs()}
         self.num_io_tensors, self.device_memory_size_v2 = len(self._tensors), 4096
 
@@ -185,31 +218,57 @@ class ICudaEngine:
         return list(self._tensors)[index]
 
     def get_tensor_dtype(self, name):
-        return self._real.int32 if "int32" in self._tensors[name].type else self._real.float32
+        return getattr(self._real, _TYPES[self._tensors[name].type])
 
     def get_tensor_profile_shape(self, name, profile_index):
         bounds = self._profile[name]
         return [self._real.Dims(shape) for shape in (bounds.min, bounds.opt, bounds.max)]
 
     def create_runtime_config(self):
-        return IRuntimeConfig()
+        return IRuntimeConfig(self._driver)
 
     def create_execution_context(self, how):
         self._driver.check_context()
+        if len(self._contexts) >= self._room_for_contexts:
+            return None
+        cache = None
         if isinstance(how, IRuntimeConfig):
-            assert how._cache() is not None
-            how = how._strategy
+            how, cache = how._strategy, how._cache
+            self._compile(cache(), b"generic")
         assert how == self._real.ExecutionContextAllocationStrategy.USER_MANAGED
-        self._contexts.add(context := IExecutionContext(self))
+        self._contexts.add(context := IExecutionContext(self, cache))
+        self._contexts_made += 1
         return context
+
+    def _compile(self, cache, kernel):
+        if kernel not in cache._kernels:
+            cache._kernels.add(kernel)
+            self._compiled.append(kernel)
+
+
+class IRuntimeCache:
+    def __init__(self, driver):
+        self._driver, self._kernels = driver, set()
+
+    def serialize(self):
+        return memoryview(b" ".join([b"kernels", *sorted(self._kernels)]))
+
+    def deserialize(self, blob):
+        self._driver.check_context()
+        title, *kernels = blob.split()
+        self._kernels.update(kernels if title == b"kernels" else ())
+        return title == b"kernels"
 
 
 class IRuntimeConfig:
+    def __init__(self, driver):
+        self._driver = driver
+
     def create_runtime_cache(self):
-        return set()
+        return IRuntimeCache(self._driver)
 
     def set_runtime_cache(self, cache):
-        self._cache = weakref.ref(cache)
+        self._cache = weakref.ref(cache)  # the caller must keep it alive
         return True
 
     def set_execution_context_allocation_strategy(self, strategy):
@@ -217,18 +276,20 @@ class IRuntimeConfig:
 
 
 class IExecutionContext:
-    def __init__(self, engine):
-        self._engine, self._driver = engine, engine._driver
+    def __init__(self, engine, cache):
+        self._engine, self._driver, self._cache = engine, engine._driver, cache
         self._shapes, self._addresses, self._workspace, self._has_run = {}, {}, None, False
 
     def set_input_shape(self, name, shape):
-        assert type(shape) is tuple and not self._has_run
-        self._shapes[name] = shape
+        assert type(shape) is tuple
+        if self._shapes.get(name) != shape:
+            self._shapes, self._has_run = self._shapes | {name: shape}, False
+            self._engine._shapes_set += 1
         return self._engine._profile[name].holds(shape)
 
     def get_tensor_shape(self, name):
-        sides = self._shapes.get(name) or (self._shapes["image_sizes"][0], *self._engine._tensors[name].shape[1:])
-        return self._engine._real.Dims(sides)
+        batch = next(iter(self._shapes.values()))[0]
+        return self._engine._real.Dims(self._shapes.get(name) or (batch, *self._engine._tensors[name].shape[1:]))
 
     def set_tensor_address(self, name, memory):
         self._addresses[name] = memory
@@ -240,14 +301,17 @@ class IExecutionContext:
 
     def execute_async_v3(self, stream_handle):
         self._driver.check_context()
-        if self._driver.captured is not None and not (self._has_run and self._engine._capturable):
-            self._driver.captured.append(None)
+        if stream_handle in self._driver.captures and not (self._has_run and self._engine._capturable):
+            self._driver.captures[stream_handle].append(None)
             return False
-        self._has_run, me = True, weakref.ref(self)  # a graph does not keep its context alive
-        self._driver.enqueue(stream_handle, lambda: me()._compute())
+        if self._cache:
+            self._engine._compile(self._cache(), repr(self._shapes).replace(" ", "").encode())
+        self._has_run, me, shapes = True, weakref.ref(self), self._shapes  # a graph does not keep its context alive
+        self._driver.enqueue(stream_handle, lambda: me()._compute(shapes))
         return True
 
-    def _compute(self):
+    def _compute(self, shapes):
+        assert shapes is self._shapes, "the context's shapes changed under work or a graph that depends on them"
         self._driver.memory(*self._workspace)
         names = [name for name in self._engine._tensors if name not in self._shapes]
         arrays = self._engine._session.run(names, {name: self._tensor(name) for name in self._shapes})
@@ -255,11 +319,9 @@ class IExecutionContext:
             self._tensor(name)[...] = array
 
     def _tensor(self, name):
-        shape, dtype = (
-            tuple(self.get_tensor_shape(name)),
-            self._engine._real.nptype(self._engine.get_tensor_dtype(name)),
-        )
-        return self._driver.memory(self._addresses[name], 4 * math.prod(shape)).view(dtype).reshape(shape)
+        shape = tuple(self.get_tensor_shape(name))
+        dtype = np.dtype(self._engine._real.nptype(self._engine.get_tensor_dtype(name)))
+        return self._driver.memory(self._addresses[name], dtype.itemsize * math.prod(shape)).view(dtype).reshape(shape)
 
 
 def tensorrt_like(real, driver, profile, capturable=True, loads=True):

@@ -94,6 +94,19 @@ def test_min_score_and_bit_depth_reach_every_photo(toy, tmp_path):
     assert (second["image_id"], third["image_id"], third["score"]) == (2, 3, second["score"])
 
 
+@pytest.mark.slow
+def test_an_end_to_end_file_gives_the_ordinary_ones_results(tmp_path):
+    seeded.write_photos(tmp_path / "photos", 3)
+    rows = []
+    for model in (exported_seeded(), exported_seeded(end_to_end=True)):
+        options = "--min-score", 0.5, "--batch-size", 2, "--draw", tmp_path / "drawn"
+        assert rpnkit("run", model, tmp_path / "photos", "-o", tmp_path / "out.json", *options).status == 0
+        rows.append(json.loads((tmp_path / "out.json").read_text()))
+    expected, actual = ([[row["image_id"], row["category_id"], *row["bbox"]] for row in side] for side in rows)
+    assert len(expected) > 3
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=0.01)  # the two resize in another order of operations
+
+
 def test_wrong_arguments_are_named_and_no_input_is_overwritten(toy, tmp_path):
     photo, out = save(tmp_path / "photos/a.jpg"), tmp_path / "out.json"
     content = photo.read_bytes()

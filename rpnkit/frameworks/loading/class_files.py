@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -52,14 +53,18 @@ def read_entries(path: StrPath) -> list[Entry]:
             entries = _from_data(parse_yaml((literal[1] or f"[{literal[2]}]").expandtabs(), as_text=True))
         else:
             entries = _from_lines([line for line in text.splitlines() if line.strip(" \t,;") and line[:2] != "# "])
-        return _checked([Entry(" ".join(entry.name.split()), entry.id) for entry in entries])
+        return checked(entries)
+    except json.JSONDecodeError as error:
+        raise InputError(f"Cannot read the class names in {path}. It is not valid JSON: {error}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"The class names in {path} are not UTF-8 (at byte {error.start}). Save as UTF-8.") from error
     except (ValueError, RecursionError, csv.Error) as error:
         raise InputError(f"Cannot read the class names in {path}. {error}") from error
 
 
-def _checked(entries: list[Entry]) -> list[Entry]:
+def checked(entries: list[Entry]) -> list[Entry]:
+    """In the order of their ids, with plain spaces, and with the accents that macOS splits off joined again."""
+    entries = [Entry(unicodedata.normalize("NFC", " ".join(name.split())), number) for name, number in entries]
     if not entries:
         raise InputError("It lists none. Write one name a line.")
     for number, (name, _) in enumerate(entries, 1):

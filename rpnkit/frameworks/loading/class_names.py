@@ -1,8 +1,11 @@
 """`--class-names FILE`: from the entries of such a file to a name, and perhaps an id, for each of a model's classes."""
 
+from collections.abc import Sequence
+from os import PathLike
+
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
-from rpnkit.frameworks.loading.class_files import Entry, read_entries
+from rpnkit.frameworks.loading.class_files import Entry, checked, read_entries
 from rpnkit.spec import DetectionSpec, ModelSpec
 
 _BACKGROUND = ("background", "bg")
@@ -11,9 +14,15 @@ _UNUSED = "N/A"  # as in torchvision's own list for COCO
 _FIRST_SHOWN, _LAST_SHOWN = 4, 2
 
 
-def read_classes(path: StrPath, spec: DetectionSpec) -> tuple[tuple[str, ...], tuple[int, ...] | None]:
-    """The names of the real classes in the order of their labels, and their category ids if the file has them."""
-    entries, classes, first = read_entries(path), spec.num_classes, spec.first_label
+def read_classes(source: StrPath | Sequence[str], spec: DetectionSpec) -> tuple[tuple[str, ...], tuple[int, ...] | None]:
+    """From a file or a list: the real classes' names in the order of their labels, and their ids if it has them."""
+    if isinstance(source, str | PathLike):
+        origin, entries = source, read_entries(source)
+    elif isinstance(source, Sequence) and all(isinstance(name, str) for name in source):
+        origin, entries = "class_names", checked([Entry(name) for name in source])
+    else:
+        raise InputError(f"class_names is {source!r:.60}, but must be a file's path or a list of strings.")
+    classes, first = spec.num_classes, spec.first_label
     entries = [entry for entry in entries if entry.name != _IGNORED]
     background = next((at for at in (0, -1) if entries and entries[at].name.strip("_ ").lower() in _BACKGROUND), None)
     if background is not None:
@@ -24,7 +33,7 @@ def read_classes(path: StrPath, spec: DetectionSpec) -> tuple[tuple[str, ...], t
     if len(entries) != classes:
         span = f", from {entries[0].name!r:.40} to {entries[-1].name!r:.40}" if entries else ""
         raise InputError(
-            f"{path} names {len(entries)} class(es){'' if background is None else ' besides the background'}{span}, "
+            f"{origin} names {len(entries)} class(es){'' if background is None else ' besides the background'}{span}, "
             f"but the model has {classes}. List them in the order of its labels. Leave the background out, or call "
             'it that. A first line such as "name" or "label" is taken for a header, but not in a JSON list.'
         )

@@ -85,6 +85,14 @@ def test_numbers_as_names_are_told_from_ids_that_count_up(read):
     assert read("a.json", '{"0": "30", "1": "50", "2": "70"}') == (("30", "50", "70"), (0, 1, 2))
 
 
+def test_a_list_follows_the_same_rules_as_a_file():
+    spec = detector_spec().detections
+    assert read_classes(["__background__", "person", "cafe\u0301 table", "traffic light"], spec) == (NAMES, None)
+    for wrong, cause in ((["a", "b"], "names 2 class"), (["a", 2, "c"], "list of strings"), ({*NAMES}, "a list")):
+        with pytest.raises(InputError, match=cause):
+            read_classes(wrong, spec)
+
+
 def test_what_was_read_is_shown():
     spec = detector_spec().replace(class_names=NAMES, category_ids=[3, 7, 12])
     assert describe_classes(spec).splitlines()[2] == "  label 2: 'café table', category_id 7"

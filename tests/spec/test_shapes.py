@@ -4,9 +4,9 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetwork
 
 from rpnkit import reference, runtime
+from rpnkit.errors import InputError
 from rpnkit.export import Proposals
 from rpnkit.reference import tuned
-from rpnkit.errors import InputError
 from rpnkit.spec.shapes import check_padding
 from support.cases import hard_case, small_spec
 from support.models import exported

@@ -14,7 +14,9 @@ _UNUSED = "N/A"  # as in torchvision's own list for COCO
 _FIRST_SHOWN, _LAST_SHOWN = 4, 2
 
 
-def read_classes(source: StrPath | Sequence[str], spec: DetectionSpec) -> tuple[tuple[str, ...], tuple[int, ...] | None]:
+def read_classes(
+    source: StrPath | Sequence[str], spec: DetectionSpec
+) -> tuple[tuple[str, ...], tuple[int, ...] | None]:
     """From a file or a list: the real classes' names in the order of their labels, and their ids if it has them."""
     if isinstance(source, str | PathLike):
         origin, entries = source, read_entries(source)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from rpnkit.export.norms import fold_norms
 from rpnkit.export.winograd.bodies import Convolution, pointwise_functions
 from rpnkit.export.winograd.transforms import TILES, transforms
 from rpnkit.spec import DOMAIN
@@ -26,6 +27,7 @@ def add_winograd_bodies(model: ir.Model) -> None:
 
     The calls are left on the CPU's bodies. The tensors around them keep their names, types and layout.
     """
+    fold_norms(model)
     graph = model.graph
     strides = _strides(graph)
     by_weights: dict[ir.Value | None, list[ir.Node]] = defaultdict(list)

@@ -132,13 +132,3 @@ def _class_names(spec: ModelSpec, labels: NDArray[np.int32]) -> list[str] | None
             f"{max(by_label)}. Export it again."
         )
     return [by_label[label] for label in labels.tolist()]
-
-
-def _taking_box_masks(init: Any) -> Any:  # until frameworks/source.py calls `from_rows`
-    def wrapped(self: Any, *arguments: Any, box_masks: Any = None, **fields: Any) -> None:
-        init(self, *arguments, **fields, **({} if box_masks is None else {"extras": {"masks": box_masks}}))
-
-    return wrapped
-
-
-Detections.__init__ = _taking_box_masks(Detections.__init__)  # type: ignore[method-assign]

@@ -156,13 +156,15 @@ def _fill(image: NDArray[np.float32], recipe: PreprocessSpec, photo: Pixels, siz
         from PIL import Image
 
         photo = np.asarray(Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR))
-    planes = cv2.split(photo)[:: -1 if recipe.channel_order == "BGR" else 1]
+    # Fresh memory costs more than the arithmetic, so the planes share one allocation, and their floats another.
+    planes = np.empty((3, *photo.shape[:2]), np.uint8)
+    cv2.split(photo, list(planes)[:: -1 if recipe.channel_order == "BGR" else 1])
+    unresized = None if photo.shape[:2] == size else np.empty(photo.shape[:2], np.float32)
     for target, plane, mean, std in zip(image[:, :height, :width], planes, recipe.mean, recipe.std, strict=True):
         gain, bias = recipe.pixel_scale / std, -mean / std
-        if plane.shape == size:
-            cv2.addWeighted(plane, gain, plane, 0, bias, dst=target, dtype=cv2.CV_32F)
-        else:
-            _interpolate(cv2.addWeighted(plane, gain, plane, 0, bias, dtype=cv2.CV_32F), target)
+        cv2.addWeighted(plane, gain, plane, 0, bias, dst=target if unresized is None else unresized, dtype=cv2.CV_32F)
+        if unresized is not None:
+            _interpolate(unresized, target)
     image[:, height:] = 0
     image[:, :height, width:] = 0
 

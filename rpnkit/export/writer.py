@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import onnx
 import onnx_ir as ir
@@ -20,25 +20,28 @@ from rpnkit.export.end_to_end import take_photos
 from rpnkit.export.networks import trace_network, trace_postprocessor
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.proposals import Proposals
+from rpnkit.export.quantization import Calibration, calibration_photos, quantize_networks
 from rpnkit.export.winograd import add_winograd_bodies
 from rpnkit.files import StrPath, write_file
 from rpnkit.frameworks import Source
 from rpnkit.runtime.formats.bodies import select_bodies
 from rpnkit.runtime.preprocessing import recipe_of
 from rpnkit.spec import DOMAIN, METADATA_KEY, ModelSpec, PreprocessSpec, ProposalSpec
-from rpnkit.spec.model import Target
+from rpnkit.spec.model import Precision, Target
 
 
 def to_onnx(
     source: ProposalSpec | nn.Module | Source,
     path: StrPath,
     *,
-    precision: Literal["fp32", "fp16"] = "fp32",
+    precision: Precision = "fp32",
     inline: bool = False,
     proposals_only: bool = False,
     preprocess: PreprocessSpec | None = None,
     target: Target = "cpu",
     end_to_end: bool = False,
+    calibration: Calibration | None = None,
+    min_agreement: float | None = None,
     progress: Callable[[str], object] = lambda phase: None,
 ) -> ModelSpec:
     """Write `source` as one ONNX file of standard operators, with dynamic batch, height and width.
@@ -53,15 +56,18 @@ def to_onnx(
         preprocess: how your own module's photos are prepared, which lets the runtime take photos for it.
         target: the device that the file is tuned for when a stock ONNX Runtime runs it.
         end_to_end: take raw uint8 photos, and return boxes in their pixels.
+        calibration: for int8, photos like those that the model will see: files, folders or arrays.
+        min_agreement: for int8, the share of float32's confident objects that it must keep; 0.95 by default.
         progress: is told of each phase as it starts.
 
     Returns:
         What the file's metadata says.
     """
     require("onnxscript", "export", "Exporting")
-    for option, value, known in (("precision", precision, ("fp32", "fp16")), ("target", target, get_args(Target))):
+    for option, value, known in (("precision", precision, get_args(Precision)), ("target", target, get_args(Target))):
         if value not in known:
             raise InputError(unknown_name(option, str(value), known))
+    photos = calibration_photos(precision, calibration, min_agreement)
     exportable = source.exportable if isinstance(source, Source) else source
     progress("Tracing")
     with _quiet(), torch.no_grad():
@@ -78,7 +84,11 @@ def to_onnx(
     model.graph.outputs[:] = [outputs[name] for name in spec.output_names]
     passes.RemoveUnusedNodesPass()(model)
     versions = {name: version(name) for name in ("torch", "onnx", "onnxscript")} | {"rpnkit": rpnkit.__version__}
-    spec = spec.replace(precision=precision, target=target, versions=spec.versions | versions)
+    spec = spec.replace(target=target, versions=spec.versions | versions)
+    quantization = None
+    if precision == "int8":
+        model, quantization = quantize_networks(model, spec, photos, min_agreement, progress)
+    spec = spec.replace(precision=precision, quantization=quantization)
     if precision != "fp16" and not inline:  # a flat file could not be switched back for a GPU
         add_winograd_bodies(model)
     select_bodies(model, target)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rpnkit.export import body_cache
-from rpnkit.export.pooling import PadRows, pack_rows
+from rpnkit.export.rows import PadRows, pack_rows
 from rpnkit.export.side_processes import SideProcesses
 from rpnkit.export.suppression import MergeLevels
 from support.cases import small_spec

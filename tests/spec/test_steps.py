@@ -24,7 +24,7 @@ def test_format_1_is_read_whole_into_steps():
     assert ModelSpec.from_dict(json.loads(json.dumps(stored))) == SPEC
 
 
-def changed_step(name, **changes):
+def changed_step(name, /, **changes):
     return {"steps": [step | changes if step["name"] == name else step for step in SPEC.to_dict()["steps"]]}
 
 

@@ -1,7 +1,8 @@
 """Frozen, validated descriptions of each stage. Every backend computes exactly what these say."""
 
 from rpnkit.spec.coding import BoxCoding
-from rpnkit.spec.detector import DetectionSpec, PreprocessSpec, RoiAlignSpec
+from rpnkit.spec.detector import DetectionSpec, RoiAlignSpec
+from rpnkit.spec.preprocess import PreprocessSpec
 from rpnkit.spec.dialects import DIALECTS, Dialect
 from rpnkit.spec.model import DOMAIN, METADATA_KEY, ModelSpec, head_names
 from rpnkit.spec.proposals import ProposalSpec

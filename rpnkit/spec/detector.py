@@ -1,7 +1,7 @@
-"""The specs of a detector's other irregular stages, and of its pre-processing."""
+"""The specs of a detector's stages after the proposals."""
 
 from functools import lru_cache
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -11,8 +11,6 @@ from rpnkit.spec.coding import BoxCoding, as_float32
 from rpnkit.spec.dialects import DIALECTS, DialectName, SecondStage
 from rpnkit.spec.proposals import Stride
 from rpnkit.spec.record import Fraction, Integer, Number, Positive, Record
-
-_Side = Annotated[Integer, Field(ge=1, le=limits.MAX_SIDE)]
 
 
 def _has_second_stage(name: str) -> str:
@@ -91,19 +89,3 @@ class DetectionSpec(_SecondStageSpec):
     @property
     def iou_threshold(self) -> float:
         return as_float32(self.nms_thresh)
-
-
-class PreprocessSpec(Record):
-    """From an RGB uint8 photo to the network's input: `(pixel * pixel_scale - mean) / std`, resized and padded."""
-
-    # "float-bilinear" normalises, then resizes with no antialiasing, and truncates the size (torchvision).
-    # "pillow-bilinear" resizes the bytes with antialiasing, rounds the size, then normalises (detectron2).
-    resize: Literal["float-bilinear", "pillow-bilinear"]
-    min_size: Annotated[Integer, Field(ge=0, le=limits.MAX_SIDE)]  # the shorter side; 0 leaves the photo's size
-    max_size: Annotated[Integer, Field(ge=1)]
-    fixed_size: tuple[_Side, _Side] | None = None  # (height, width), in place of the two above
-    channel_order: Literal["RGB", "BGR"] = "RGB"
-    pixel_scale: Positive
-    mean: tuple[Number, Number, Number]  # in `channel_order`
-    std: tuple[Positive, Positive, Positive]
-    size_divisible: Stride = 32

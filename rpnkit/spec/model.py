@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from rpnkit.errors import InputError
-from rpnkit.spec.detector import DetectionSpec, PreprocessSpec, RoiAlignSpec
+from rpnkit.spec.detector import DetectionSpec, RoiAlignSpec
+from rpnkit.spec.preprocess import PreprocessSpec
 from rpnkit.spec.proposals import ProposalSpec
 from rpnkit.spec.quantization import QuantizationSpec
 from rpnkit.spec.record import Record, versions_up_to

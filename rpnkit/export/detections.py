@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rpnkit.export.block_nms import block_nms
 from rpnkit.export.operators import divide, non_max_suppression, nonzero, take
 from rpnkit.export.ranking import ABSENT, top_k, top_k_on_gpu
-from rpnkit.reference.boxes import clip_limits, decode_and_test
+from rpnkit.reference.boxes import clip_limits, decode_and_test, with_iou_offset
 from rpnkit.reference.detections import class_scores
 from rpnkit.reference.rows import real_rows
 from rpnkit.spec import DetectionSpec
@@ -51,6 +51,7 @@ class SelectDetections(nn.Module):
         spec = self.spec
         boxes, passes = self._decode(torch.arange(scores.shape[0]), torch.arange(scores.shape[1]).unsqueeze(0), inputs)
         scores = torch.where(passes, scores, ABSENT)
+        boxes = with_iou_offset(boxes, spec.iou_offset)
         return block_nms(boxes, scores, spec.iou_threshold, spec.max_detections, spec.num_classes)
 
     def _suppress_present(self, scores: Tensor, wanted: Tensor, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -61,6 +62,7 @@ class SelectDetections(nn.Module):
         found = nonzero(present)
         images, pairs = found[:, 0], found[:, 1:] + torch.arange(rows) * classes
         boxes, passes = self._decode(images, pairs, inputs)
+        boxes = with_iou_offset(boxes, spec.iou_offset)
         flat, at = scores.flatten(), images.unsqueeze(1) * scores.shape[1] + pairs
         kept = non_max_suppression(
             boxes, torch.where(passes, take(flat, at), ABSENT), spec.iou_threshold, spec.max_detections

@@ -1,6 +1,7 @@
 """A detector whose stages trace as function calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from rpnkit.export.ranking import differs_on_gpu
 from rpnkit.export.rows import PadRows, pack_all_rows, pack_rows
 from rpnkit.export.tracing import stage
 from rpnkit.reference import Detector, operations
+from rpnkit.reference.cascade import class_probabilities, refine_boxes
 from rpnkit.spec import Backend, Step
+from rpnkit.spec.record import Record
 
 
 class TracedDetector(nn.Module):
@@ -44,6 +47,8 @@ def _tracing_backend(row_counts: Mapping[str, Any]) -> Backend[operations.Entry]
             "propose": lambda step, *inputs: Proposals(step.spec).forward(*inputs),
             "roi_align": lambda step, *inputs: _roi_align(step, row_counts[step.name], *inputs),
             "pad_rows": lambda step, packed, boxes, counts: [_unpack_rows(step, packed, counts, boxes.shape[1])],
+            "refine_boxes": partial(_same_everywhere, "RefineBoxes", refine_boxes),
+            "class_scores": partial(_same_everywhere, "ClassScores", class_probabilities),
             "select_detections": _select_detections,
             "pick_class": _pick_class,
         },
@@ -58,6 +63,23 @@ def _roi_align(step: Step, rows: Any, features: Sequence[Tensor], boxes: Tensor,
     return stage(f"MultiLevelRoiAlign_{step.name}", bodies, [*features, boxes, counts], [(torch.float32, shape)])
 
 
+class _WithSpec(nn.Module):
+    """`function` bound to its `spec`, in a form that the cache of bodies can tell from others."""
+
+    def __init__(self, function: Callable[..., Tensor], spec: Record) -> None:
+        super().__init__()
+        self.function, self.spec = function, spec
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(self.spec, *inputs)
+
+
+def _same_everywhere(title: str, function: Callable[..., Tensor], step: Step, *inputs: Tensor) -> Sequence[Tensor]:
+    """A stage whose one body is the reference's `function`. Its output is shaped as its first input."""
+    body = _WithSpec(function, step.spec)
+    return stage(f"{title}_{step.name}", {"": body}, inputs, [(torch.float32, inputs[0].shape)])
+
+
 def _select_detections(step: Step, proposals: Tensor, *others: Tensor) -> Sequence[Tensor]:
     bodies = {"": SelectDetections(step.spec), "_plain": SelectDetections(step.spec, "plain")}
     if differs_on_gpu(step.spec.max_detections, proposals.shape[1] * step.spec.num_classes):
@@ -67,7 +89,7 @@ def _select_detections(step: Step, proposals: Tensor, *others: Tensor) -> Sequen
     return stage("SelectDetections", bodies, [proposals, *others], outputs)
 
 
-def _pick_class(step: Step, logits: Tensor, labels: Tensor, counts: Tensor) -> Sequence[Tensor]:
+def _pick_class(step: Step, logits: Tensor, *others: Tensor) -> Sequence[Tensor]:
     def pack(padded: Tensor, counts: Tensor) -> Tensor:
         bodies = {"": pack_rows, "_plain": pack_all_rows}
         return stage(f"PackRows_{step.name}", bodies, [padded, counts], [(padded.dtype, (logits.shape[0],))])[0]
@@ -75,7 +97,7 @@ def _pick_class(step: Step, logits: Tensor, labels: Tensor, counts: Tensor) -> S
     def unpack(packed: Tensor, counts: Tensor, size: int) -> Tensor:
         return _unpack_rows(step, packed, counts, size)
 
-    return operations.picking(pack, unpack)(step, logits, labels, counts)
+    return operations.picking(pack, unpack)(step, logits, *others)
 
 
 def _unpack_rows(step: Step, packed: Tensor, counts: Tensor, size: int) -> Tensor:

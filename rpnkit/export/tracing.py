@@ -106,11 +106,13 @@ def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] 
 
         def share_out(calls: Sequence[_Call]) -> None:
             """The stages are known once `module` has run, which is early in the exporter's work."""
-            missing = [(name, job) for name, job in _jobs(calls).items() if job.key and not body_cache.load(job.key)]
+            jobs = _jobs(calls)
+            missing = list({job.key: job for job in jobs.values() if job.key and not body_cache.load(job.key)}.items())
             shares = min(cores(), len(missing) // _BODIES_WORTH_A_PROCESS)
             for share in range(1, shares):
-                others.start(partial(_serialized_bodies, dict(missing[share::shares])))
-                elsewhere.update(name for name, _ in missing[share::shares])
+                theirs = dict(missing[share::shares])
+                others.start(partial(_serialized_bodies, theirs))
+                elsewhere.update(name for name, job in jobs.items() if job.key in theirs)
 
         model, calls = _export(module, examples, input_names, share_out)
         _optimize(model)
@@ -272,13 +274,17 @@ def _serialized_bodies(jobs: Mapping[str, _Job]) -> dict[str, bytes]:
     """Each body's graph, from the cache or else traced and added to it."""
     keys = {name: job.key for name, job in jobs.items()}
     graphs = {name: graph for name, key in keys.items() if key and (graph := body_cache.load(key))}
-    missing = [name for name in jobs if name not in graphs]
+    # Like bodies, such as the poolings of a cascade, are traced once.
+    alike: dict[str, list[str]] = {}
+    for name in jobs:
+        if name not in graphs:
+            alike.setdefault(keys[name] or name, []).append(name)
     with torch.no_grad():
-        traced = _trace_bodies([jobs[name] for name in missing])
-    for name, body in zip(missing, traced, strict=True):
-        graphs[name] = ir.serde.serialize_graph(body).SerializeToString()
-        if key := keys[name]:
-            body_cache.store(key, graphs[name])
+        traced = _trace_bodies([jobs[names[0]] for names in alike.values()])
+    for names, body in zip(alike.values(), traced, strict=True):
+        graphs |= dict.fromkeys(names, ir.serde.serialize_graph(body).SerializeToString())
+        if key := keys[names[0]]:
+            body_cache.store(key, graphs[names[0]])
     return graphs
 
 

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
-from rpnkit.reference.boxes import clip_limits, decode_and_test
+from rpnkit.reference.boxes import clip_limits, decode_and_test, with_iou_offset
 from rpnkit.reference.rows import pad_rows
 from rpnkit.reference.suppression import Suppress, suppress
 from rpnkit.spec import DetectionSpec
 
 
 def class_scores(spec: DetectionSpec, class_logits: Tensor) -> Tensor:
-    """[..., C] probabilities of the real classes, from logits [..., C + 1]."""
-    return class_logits.float().softmax(-1).narrow(-1, spec.first_label, spec.num_classes)
+    """[..., C] probabilities of the real classes, from logits [..., C + 1] or what stands in their place."""
+    probabilities = class_logits if spec.takes_probabilities else class_logits.float().softmax(-1)
+    return probabilities.narrow(-1, spec.first_label, spec.num_classes)
 
 
 def select_detections(
@@ -27,7 +28,7 @@ def select_detections(
 
     Args:
         proposals: [N, R, 4], of which `counts` [N] are real.
-        class_logits: [N, R, C + 1].
+        class_logits: [N, R, C + 1], or probabilities if `spec.takes_probabilities`.
         box_deltas: [N, R, 4 * G], a group of four for each label, or one group for all.
 
     Returns:
@@ -63,5 +64,6 @@ def _select(
     boxes, passes = decode_and_test(proposals[row], deltas, limits, spec.coding)
     boxes, scores, labels = boxes[passes], scores[passes], labels[passes]
     # 3. NMS within each class, up to the cap.
-    kept = suppress(boxes, labels, spec.iou_threshold, spec.max_detections, spec.max_detections)
+    as_nms_sees = with_iou_offset(boxes, spec.iou_offset)
+    kept = suppress(as_nms_sees, labels, spec.iou_threshold, spec.max_detections, spec.max_detections)
     return boxes[kept], scores[kept], labels[kept].int()

@@ -19,6 +19,7 @@ class Detector(nn.Module):
         rpn_head: that list to (objectness, deltas), each a list by level.
         box_head: pooled features [rows, C, P, P] to (class logits, box deltas).
         mask_head: pooled features to mask logits [rows, labels or 1, M, M].
+        keypoint_head: pooled features to heat-map logits [rows, keypoints, S, S].
     """
 
     def __init__(self, spec: ModelSpec, networks: Mapping[str, nn.Module]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rpnkit.reference.cascade import class_probabilities, mean_of, refine_boxes
 from rpnkit.reference.detections import select_detections
 from rpnkit.reference.pooling import multi_level_roi_align
 from rpnkit.reference.proposals import propose
@@ -55,14 +56,17 @@ def padding(unpack: Callable[[Tensor, Tensor, int], Tensor]) -> Entry:
 
 
 def picking(pack: Callable[[Tensor, Tensor], Tensor], unpack: Callable[[Tensor, Tensor, int], Tensor]) -> Entry:
-    """The entry from packed logits [rows, labels or 1, M, M] to probabilities [N, D, M, M] for each box's label."""
+    """The entry from packed logits [rows, labels or 1, M, M] to probabilities [N, D, M, M] for each box's label.
 
-    def entry(step: Step, logits: Tensor, labels: Tensor, counts: Tensor) -> list[Tensor]:
-        if logits.shape[1] == 1:
-            chosen = logits[:, 0]
-        else:
-            chosen = logits[torch.arange(logits.shape[0], device=logits.device), pack(labels, counts).long()]
-        return [unpack(chosen.float().sigmoid(), counts, labels.shape[1])]
+    The probabilities of several heads are averaged.
+    """
+
+    def entry(step: Step, *inputs: Tensor) -> list[Tensor]:
+        *heads, labels, counts = inputs
+        rows = torch.arange(heads[0].shape[0], device=labels.device)
+        packed_labels = pack(labels, counts).long() if any(logits.shape[1] > 1 for logits in heads) else None
+        chosen = [logits[rows, packed_labels] if logits.shape[1] > 1 else logits[:, 0] for logits in heads]
+        return [unpack(mean_of(*(logits.float().sigmoid() for logits in chosen)), counts, labels.shape[1])]
 
     return entry
 
@@ -74,6 +78,8 @@ REFERENCE: Backend[Entry] = Backend(
         "propose": proposing(propose),
         "roi_align": pooling(multi_level_roi_align),
         "pad_rows": padding(unpack_rows),
+        "refine_boxes": lambda step, *inputs: [refine_boxes(step.spec, *inputs)],
+        "class_scores": lambda step, *inputs: [class_probabilities(step.spec, *inputs)],
         "select_detections": selecting(select_detections),
         "pick_class": picking(pack_rows, unpack_rows),
     },

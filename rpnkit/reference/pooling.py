@@ -13,7 +13,7 @@ from rpnkit.spec import RoiAlignSpec
 
 def assign_levels(spec: RoiAlignSpec, boxes: Tensor) -> Tensor:
     """int64 [...]: the level, counted from the finest, that each of `boxes` [..., 4] is pooled from."""
-    areas = area(boxes)
+    areas = area(boxes, spec.pixel_offset)
     levels = torch.zeros_like(areas, dtype=torch.int64)
     for least in spec.level_areas:
         levels = levels + (areas >= least).long()

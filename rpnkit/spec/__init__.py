@@ -1,10 +1,10 @@
 """Frozen, validated descriptions of each stage. Every backend computes exactly what these say."""
 
 from rpnkit.spec.coding import BoxCoding
-from rpnkit.spec.detector import DetectionSpec, RoiAlignSpec
-from rpnkit.spec.preprocess import PreprocessSpec
+from rpnkit.spec.detector import DetectionSpec, RefineSpec, RoiAlignSpec, ScoreSpec
 from rpnkit.spec.dialects import DIALECTS, Dialect
 from rpnkit.spec.model import DOMAIN, METADATA_KEY, ModelSpec, head_names
+from rpnkit.spec.preprocess import PreprocessSpec
 from rpnkit.spec.proposals import ProposalSpec
 from rpnkit.spec.quantization import QuantizationSpec
 from rpnkit.spec.shapes import check_head_shapes, check_padding
@@ -22,7 +22,9 @@ __all__ = [
     "PreprocessSpec",
     "ProposalSpec",
     "QuantizationSpec",
+    "RefineSpec",
     "RoiAlignSpec",
+    "ScoreSpec",
     "Step",
     "check_head_shapes",
     "check_padding",

@@ -1,7 +1,7 @@
 """The specs of a detector's stages after the proposals."""
 
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -28,6 +28,11 @@ class _SecondStageSpec(Record):
         assert rules is not None
         return rules
 
+    @property
+    def pixel_offset(self) -> int:
+        """A box's side is x2 - x1 + this."""
+        return DIALECTS[self.dialect].pixel_offset
+
 
 class RoiAlignSpec(_SecondStageSpec):
     """Pooling each box from the pyramid level that suits its size."""
@@ -46,7 +51,7 @@ class RoiAlignSpec(_SecondStageSpec):
 
         Comparing areas gives the same level on every backend, which a square root and a logarithm would not.
         """
-        first = self.strides[0].bit_length() - 1
+        first = 0 if self.rules.levels_from_finest else self.strides[0].bit_length() - 1
         return tuple(_least_area(self, first + i) for i in range(1, len(self.strides)))
 
 
@@ -66,20 +71,42 @@ def _least_area(spec: RoiAlignSpec, level: int) -> float:
     return float(np.int32(low).view(single))
 
 
-class DetectionSpec(_SecondStageSpec):
-    """From the box head's outputs to the final boxes."""
+class _BoxHeadSpec(_SecondStageSpec):
+    """How to read one box head's outputs."""
 
     num_classes: Annotated[Integer, Field(ge=1, le=limits.MAX_CLASSES)]  # without the background
     box_weights: tuple[Positive, Positive, Positive, Positive] = (10.0, 10.0, 5.0, 5.0)
     class_agnostic_boxes: bool = False  # the head gives 4 deltas a proposal, not 4 a class
-    score_thresh: Annotated[Number, Field(le=1)] = 0.05  # a detection scores strictly more
-    nms_thresh: Fraction = 0.5
-    max_detections: Annotated[Integer, Field(ge=1, le=limits.MAX_K)] = 100
 
     @property
     def first_label(self) -> int:
         """The first real class's label, which is also its column among the logits and the groups of deltas."""
         return int(self.rules.background_first)
+
+
+class RefineSpec(_BoxHeadSpec):
+    """From one box head of a cascade to the boxes that the next one pools."""
+
+    @property
+    def coding(self) -> BoxCoding:
+        return BoxCoding(DIALECTS[self.dialect], self.box_weights)
+
+
+class ScoreSpec(Record):
+    """From the logits of one or more box heads to each class's probability."""
+
+    activation: Literal["softmax", "sigmoid"] = "softmax"
+    average: Literal["logits", "probabilities"] = "probabilities"  # over the heads: before or after the activation
+
+
+class DetectionSpec(_BoxHeadSpec):
+    """From the last box head's outputs to the final boxes."""
+
+    score_thresh: Annotated[Number, Field(le=1)] = 0.05  # a detection scores strictly more
+    nms_thresh: Fraction = 0.5
+    nms_inclusive: bool = False  # an IoU that equals the threshold suppresses too
+    max_detections: Annotated[Integer, Field(ge=1, le=limits.MAX_K)] = 100
+    takes_probabilities: bool = False  # from a `class_scores` step; otherwise it takes logits, and their softmax
 
     @property
     def coding(self) -> BoxCoding:
@@ -87,5 +114,12 @@ class DetectionSpec(_SecondStageSpec):
         return BoxCoding(DIALECTS[self.dialect], self.box_weights, min_side=min_side)
 
     @property
+    def iou_offset(self) -> int:
+        return DIALECTS[self.dialect].iou_offset
+
+    @property
     def iou_threshold(self) -> float:
-        return as_float32(self.nms_thresh)
+        """A box is suppressed by an IoU above this, so 1 suppresses nothing."""
+        if DIALECTS[self.dialect].nms == "if_positive" and self.nms_thresh <= 0:
+            return 1.0
+        return as_float32(self.nms_thresh, steps=-1 if self.nms_inclusive and self.nms_thresh > 0 else 0)

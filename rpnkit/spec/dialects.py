@@ -21,6 +21,8 @@ class SecondStage:
     level_epsilon_outside: float
     mask_paste: Literal["resize", "sample"]
     drops_empty_after_rescale: bool
+    keypoint_rule: Literal["visible", "scored"] = "visible"
+    levels_from_finest: bool = False  # the finest map is level 0, whatever its stride; otherwise level = log2(stride)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,14 @@ DIALECTS = {
         nms="if_positive",
         iou_offset=1,
         separate_caps=True,
+        second_stage=SecondStage(
+            background_first=True,
+            min_side=None,
+            level_epsilon_inside=1e-6,
+            level_epsilon_outside=0.0,
+            mask_paste="resize",
+            drops_empty_after_rescale=False,
+        ),
     ),
     "tf-faster-rcnn": _TF,
     "tf-faster-rcnn-graph": replace(_TF, truncates_anchors=True, top_k="never", iou_offset=0),
@@ -92,6 +102,7 @@ DIALECTS = {
             level_epsilon_outside=0.0,
             mask_paste="sample",
             drops_empty_after_rescale=True,
+            keypoint_rule="scored",
         ),
     ),
     "mmdetection": Dialect(
@@ -101,6 +112,15 @@ DIALECTS = {
         scale_min=-SCALE_LIMIT,
         scale_max=SCALE_LIMIT,
         size_test=">",
+        second_stage=SecondStage(
+            background_first=False,
+            min_side=None,
+            level_epsilon_inside=1e-6,
+            level_epsilon_outside=0.0,
+            mask_paste="sample",
+            drops_empty_after_rescale=False,
+            levels_from_finest=True,
+        ),
     ),
 }
 

@@ -12,7 +12,7 @@ from rpnkit.spec.proposals import ProposalSpec
 from rpnkit.spec.quantization import QuantizationSpec
 from rpnkit.spec.record import Record, versions_up_to
 from rpnkit.spec.sizes import ValidSizes
-from rpnkit.spec.steps import SPEC_TYPES, Operation, Step, standard_steps
+from rpnkit.spec.steps import EXTRA_OUTPUTS, SPEC_TYPES, Operation, Step, standard_steps
 
 METADATA_KEY = "rpnkit"
 DOMAIN = "rpnkit"  # of the model-local functions
@@ -37,6 +37,7 @@ class CheckpointInfo(Record):
 
     name: str  # without its folder
     sha256: str
+    key: str | None = None  # of the set of weights that was taken, where the file has several
 
 
 class ModelSpec(Record):
@@ -146,7 +147,7 @@ class ModelSpec(Record):
     @property
     def extra_outputs(self) -> list[str]:
         """The outputs that hold a map inside each box, such as `masks`."""
-        return [name for step in self.steps_of("pick_class") for name in step.outputs]
+        return [name for step in self.steps for name in step.outputs if name in EXTRA_OUTPUTS]
 
 
 def head_names(levels: int) -> list[str]:
@@ -197,5 +198,10 @@ def _check_wiring(steps: tuple[Step, ...]) -> None:
         if repeated := written.intersection(step.outputs):
             raise ValueError(f"the step {step.name} writes {repeated.pop()}, which an earlier step wrote.")
         written.update(step.outputs)
+    probabilities = {step.outputs[0] for step in steps if step.operation == "class_scores"}
+    for step in steps:
+        is_given_probabilities = bool(probabilities.intersection(step.inputs))
+        if step.operation == "select_detections" and step.spec.takes_probabilities != is_given_probabilities:
+            raise ValueError(f"{step.name}.takes_probabilities must say whether a `class_scores` step feeds it.")
     if not {"boxes", "scores", "counts"} <= written:
         raise ValueError("the steps must write boxes, scores and counts.")

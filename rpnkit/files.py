@@ -1,5 +1,6 @@
 """Writing outputs so that a failure loses nothing."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -9,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 
 from rpnkit.errors import InputError
+from rpnkit.signals import uninterrupted
 
 StrPath = str | PathLike[str]
 
@@ -16,13 +18,56 @@ StrPath = str | PathLike[str]
 @contextmanager
 def atomic_output(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path beside `path`, which replaces `path` only if the block succeeds."""
-    target = Path(path).resolve()
+    with _scratch_for(path) as (scratch, target):
+        yield scratch
+        _publish({scratch: target})
+
+
+def write_file(path: StrPath, content: str | bytes) -> None:
+    """Write `content` whole or not at all; text is UTF-8."""
+    write_files({path: content})
+
+
+def write_files(contents: Mapping[StrPath, str | bytes | Path], remove: Iterable[Path] = ()) -> None:
+    """Write every file whole before any takes its place, the last first. A `Path` is a file to copy.
+
+    The files `remove` are deleted just before that.
+    """
+    targets = {}
+    with ExitStack() as outputs:
+        for path, content in contents.items():
+            scratch, target = outputs.enter_context(_scratch_for(path))
+            targets[scratch] = target
+            if isinstance(content, Path):
+                shutil.copyfile(content, scratch)
+            else:
+                scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+        _publish(targets, remove)
+
+
+def resolved(path: StrPath) -> Path:
+    """`path` with its links followed. It need not exist."""
+    try:
+        Path(path).stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(
+                f"{path} leads into a loop of symbolic links. Mend the link, or give another path."
+            ) from None
+    return Path(path).resolve()
+
+
+@contextmanager
+def _scratch_for(path: StrPath) -> Iterator[tuple[Path, Path]]:
+    """A scratch path that is gone after the block, and the file that it is to replace."""
+    target = resolved(path)
     _check_is_file(target, path)
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
     try:
-        yield scratch
-        scratch.replace(target)
+        if target.exists():
+            scratch.touch(0o600)  # the old file may be private
+        yield scratch, target
     except OSError as error:
         if error.errno is not None and error.filename in (None, str(scratch)):
             error.filename = str(path)
@@ -31,27 +76,23 @@ def atomic_output(path: StrPath) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_file(path: StrPath, content: str | bytes) -> None:
-    """Write `content` whole or not at all; text is UTF-8."""
-    write_files({path: content})
-
-
-def write_files(contents: Mapping[StrPath, str | bytes | Path]) -> None:
-    """Write every file whole before any takes its place. A `Path` is a file to copy."""
-    with ExitStack() as outputs:
-        for path, content in contents.items():
-            scratch = outputs.enter_context(atomic_output(path))
-            if isinstance(content, Path):
-                shutil.copyfile(content, scratch)
-            else:
-                scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+def _publish(targets: Mapping[Path, Path], remove: Iterable[Path] = ()) -> None:
+    """Rename each scratch file to its target, whose mode it takes."""
+    for scratch, target in targets.items():
+        if target.exists():
+            shutil.copymode(target, scratch)
+    with uninterrupted():
+        for path in remove:
+            path.unlink(missing_ok=True)
+        for scratch, target in reversed(list(targets.items())):
+            scratch.replace(target)
 
 
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None]) -> None:
     """Raise now, and not after slow work, if an output cannot be written, or is an input or another output."""
     targets: dict[Path, StrPath] = {}
     for path in filter(None, outputs):
-        if (target := Path(path).resolve()) in targets:
+        if (target := resolved(path)) in targets:
             raise InputError(f"The outputs {targets[target]} and {path} are one file. Give each its own name.")
         targets[target] = path
         _check_is_file(target, path)

@@ -1,19 +1,16 @@
-"""The `rpnkit` command: its subcommands, and how errors and signals become exit statuses."""
+"""The `rpnkit` command and its subcommands."""
 
 import io
 import re
-import signal
 import sys
-import traceback
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from rpnkit import __version__
 from rpnkit.cli.bench import bench
 from rpnkit.cli.build import build
-from rpnkit.cli.console import note
 from rpnkit.cli.demo import demo
 from rpnkit.cli.deploy import deploy
 from rpnkit.cli.eval import evaluate
@@ -22,9 +19,9 @@ from rpnkit.cli.inspect import inspect
 from rpnkit.cli.package import package
 from rpnkit.cli.run import RunCommand, run
 from rpnkit.cli.verify import verify
-from rpnkit.errors import RpnkitError
 
-_SEVERAL_VALUES = {"--data": r"[^-]", "--shape": r"""['"]?\w+['"]?:[\[0-9]"""}  # and how a further value starts
+# The options that take several values, and how a further value starts.
+_SEVERAL_VALUES = {"--data": r"[^-]", "--calibration": r"[^-]", "--shape": r"""['"]?\w+['"]?:[\[0-9]"""}
 
 # Plain help and errors: rich's boxes wrap paths, read brackets as markup, and double the start-up time.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -54,26 +51,10 @@ for command in (demo, deploy, export, build, verify, bench, run, evaluate, inspe
     app.command(name, cls=parser, short_help=command.__doc__)(command)
 
 
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run the command line, and exit."""
-    arguments = sys.argv[1:] if arguments is None else arguments
-    # An exception unwinds the stack, which removes half-written files; the default action would not.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def run_command(arguments: Sequence[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
-    try:
-        app(_repeat_options(arguments), prog_name="rpnkit", obj=["rpnkit", *arguments])
-    except RpnkitError as error:
-        note(f"Error: {error}")
-    except OSError as error:
-        note(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
-    except ImportError as error:  # `require` names a missing extra; this is an installation that is broken
-        note(f"Error: A package does not load ({error}). In rpnkit's folder, run: pip install '.[cpu,export]'")
-    except MemoryError:
-        note("Error: Out of memory. Use smaller inputs or a smaller batch.")
-    except Exception:
-        traceback.print_exc()  # a fault of ours; Python's own status, 1, would read as a failed check
-    sys.exit(2)
+    app(_repeat_options(arguments), prog_name="rpnkit", obj=["rpnkit", *arguments])
 
 
 def _repeat_options(arguments: Sequence[str]) -> list[str]:

@@ -6,8 +6,6 @@ from typing import Annotated
 from typer import Option
 
 from rpnkit.cli import console, options
-from rpnkit.errors import InputError, require
-from rpnkit.files import check_outputs
 
 
 def export(
@@ -18,26 +16,28 @@ def export(
     class_names: options.ClassNames = None,
     random_weights: options.RandomWeights = False,
     precision: options.Precision = None,
+    calibration: options.Calibration = None,
+    min_agreement: options.MinAgreement = None,
+    bit_depth: options.BitDepth = None,
+    target: options.Target = None,
+    end_to_end: options.EndToEnd = False,
     proposals_only: options.ProposalsOnly = False,
     inline: options.Inline = False,
 ) -> None:
     """Export a post-processor or a whole detector to one ONNX file."""
-    from rpnkit.runtime.formats.sidecar import is_engine
+    from rpnkit.report.description import export_summary
+    from rpnkit.workflows import export as workflow
+    from rpnkit.workflows.sources import SourceOptions
 
-    check_outputs([output], options.source_files(source, weights, class_names))
-    if is_engine(output):
-        raise InputError(f"{output} is an engine's name. Export to MODEL.onnx, and then run `rpnkit build` on that.")
-    for module in ("torch", "torchvision", "onnxscript"):
-        require(module, "export", "Exporting")
-    opened = options.open_source(source, weights, overrides, class_names, proposals_only, random_weights)
-
-    from rpnkit.export import to_onnx
-    from rpnkit.report.description import assumptions
-
-    if assumed := assumptions(opened.spec):
-        console.say(assumed)
-    with console.working("Exporting"):
-        spec = to_onnx(opened.exportable, output, precision=precision or "fp32", inline=inline)
-    print(
-        f"Wrote {output}: a {spec.proposals.dialect} {spec.kind} in {spec.precision}, {output.stat().st_size:,} bytes."
+    opening = SourceOptions(weights, options.parsed(overrides), class_names, random_weights)
+    exporting = workflow.ExportOptions(
+        precision=precision or "fp32",
+        calibration=calibration or None,
+        min_agreement=min_agreement,
+        bit_depth=bit_depth,
+        target=target or "cpu",
+        end_to_end=end_to_end,
+        inline=inline,
     )
+    spec = workflow.export(source, output, opening, proposals_only, exporting, console)
+    print(f"Wrote {output} ({output.stat().st_size:,} bytes): {export_summary(spec)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -24,8 +24,16 @@ ClassNames = Annotated[Path | None, Option("--class-names", metavar="FILE", help
 RandomWeights = Annotated[bool, Option("--random-weights", help="Allow a source with no trained weights.")]
 
 Precision = Annotated[
-    Literal["fp32", "fp16"] | None,
+    Literal["fp32", "fp16", "int8"] | None,
     Option("--precision", help="Of the networks. Box arithmetic and NMS stay in float32.  [default: fp32]"),
+]
+Calibration = Annotated[
+    list[Path] | None,
+    Option("--calibration", metavar="PATH...", help="For int8: photos like those that the model will see."),
+]
+MinAgreement = Annotated[
+    float | None,
+    Option("--min-agreement", metavar="SHARE", help="Of fp32's confident objects that int8 keeps.  [default: 0.95]"),
 ]
 ProposalsOnly = Annotated[bool, Option("--proposals-only", help="Stop at the proposals: no second stage.")]
 Inline = Annotated[bool, Option("--inline", help="Flatten the file, for runtimes that take no ONNX functions.")]
@@ -66,6 +74,15 @@ Device = Annotated[str | None, Option("--device", metavar="DEVICE", help="cpu, c
 Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, max=1024, help="CPU threads for the model.")]
 JsonReport = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")]
 HtmlReport = Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one HTML page.")]
+
+
+def parsed(overrides: Sequence[str] | None) -> dict[str, Any] | None:
+    """`--set KEY=VALUE`, as the Python calls take it."""
+    if not overrides:
+        return None
+    from rpnkit.spec.configs import parse_overrides
+
+    return parse_overrides(list(overrides))
 
 
 def source_files(source: str | None, weights: Path | None, class_names: Path | None) -> list[str | Path | None]:

@@ -1,37 +1,42 @@
 """What a model is, in words: for `inspect`, and for the HTML report."""
 
 import json
-from typing import Any
 
 from rpnkit.files import StrPath
-from rpnkit.plugins.profiles import spell
 from rpnkit.runtime.backends.engine_file import TITLES
 from rpnkit.runtime.formats.onnx_file import read_proto, spec_from_metadata
-from rpnkit.runtime.formats.sidecar import is_engine, read_engine
+from rpnkit.runtime.formats.sidecar import format_shape, is_engine, read_engine
 from rpnkit.spec import DOMAIN, ModelSpec
+from rpnkit.spec.model import CheckpointInfo
+from rpnkit.spec.record import Record
 
 _KINDS = {
     "postprocessor": "postprocessor (RPN head outputs in, proposals out)",
     "proposer": "proposer (images in, proposals out)",
     "detector": "detector (images in, detections out)",
 }
-_STAGES = {
-    "preprocess": "Pre-processing",
-    "proposals": "Proposals",
-    "box_pooling": "Box pooling",
-    "detections": "Detections",
-    "mask_pooling": "Mask pooling",
-}
+_TARGETS = {"cpu": "a CPU", "cuda": "ONNX Runtime's CUDA provider"}
 
 
 def facts(spec: ModelSpec) -> dict[str, str]:
     """The metadata, but for the assumed settings."""
     found = {"Kind": _KINDS[spec.kind], "Dialect": spec.proposals.dialect, "Precision": spec.precision}
-    for key, title in _STAGES.items():
-        if stage := getattr(spec, key):
-            found[title] = _settings(
-                {k: v for k, v in stage.to_dict().items() if k not in ("dialect", "format_version")}
-            )
+    if spec.quantization:
+        found["INT8"] = spec.quantization.summary()
+        found["Kept in float"] = ", ".join(spec.quantization.float_layers) or "none"
+    found["Target"] = f"{spec.target}: in a stock runtime it is tuned for {_TARGETS[spec.target]}"
+    if spec.end_to_end:
+        found["End-to-end"] = "it takes uint8 RGB photos, and returns boxes in their pixels"
+    if spec.valid_sizes:
+        found["Valid sizes"] = f"padded images {spec.valid_sizes}"
+    if spec.checkpoint:
+        found["Checkpoint"] = checkpoint_line(spec.checkpoint)
+    found["Steps"] = ", ".join(step.name for step in spec.steps)
+    if spec.preprocess:
+        found["Pre-processing"] = _settings(spec.preprocess)
+    for step in spec.steps:
+        if step.spec:
+            found[step.name.replace("_", " ").capitalize()] = _settings(step.spec)
     if spec.class_names and spec.detections:
         ids = [f" (id {key})" for key in spec.category_ids or ()] or [""] * len(spec.class_names)
         labelled = enumerate(zip(spec.class_names, ids, strict=True), spec.detections.first_label)
@@ -41,7 +46,23 @@ def facts(spec: ModelSpec) -> dict[str, str]:
     return found
 
 
-def _settings(settings: dict[str, Any]) -> str:
+def checkpoint_line(checkpoint: CheckpointInfo) -> str:
+    return f"{checkpoint.name}, SHA-256 {checkpoint.sha256}"
+
+
+def export_summary(spec: ModelSpec) -> str:
+    """What was written, with whatever limits it."""
+    form = ", end-to-end" if spec.end_to_end else ""
+    sentences = [f"A {spec.proposals.dialect} {spec.kind} in {spec.precision}{form}, for the target {spec.target}."]
+    if spec.valid_sizes:
+        sentences.append(f"It is right only for padded images {spec.valid_sizes}; rpnkit's runtime refuses others.")
+    if spec.quantization:
+        sentences.append(spec.quantization.summary())
+    return " ".join(sentences)
+
+
+def _settings(record: Record) -> str:
+    settings = {key: value for key, value in record.to_dict().items() if key not in ("dialect", "format_version")}
     spelled = {key: json.dumps(value, separators=(",", ":")).strip('"') for key, value in settings.items()}
     return ", ".join(f"{key}={text}" for key, text in spelled.items() if text != "null")
 
@@ -52,7 +73,7 @@ def assumptions(spec: ModelSpec) -> str:
         return ""
     return "\n".join(
         [
-            "Assumed, because a checkpoint does not hold them. A wrong one loads, and verifies, without complaint:",
+            "Assumed, because the checkpoint does not hold them. The reference uses them too, so a wrong one passes:",
             *(f"  {key}={value}" for key, value in spec.assumed.items()),
             "Change one with --set KEY=VALUE, or give FILE.py:function, the exact route, which assumes nothing.",
         ]
@@ -62,7 +83,7 @@ def assumptions(spec: ModelSpec) -> str:
 def describe_file(path: StrPath) -> str:
     """An ONNX file or an engine, read with neither ONNX Runtime nor TensorRT."""
     spec, rows = _engine_rows(path) if is_engine(path) else _onnx_rows(path)
-    lines = [str(path), *(f"  {name:<16}{text}" for name, text in [*facts(spec).items(), *rows]), assumptions(spec)]
+    lines = [str(path), *(f"  {name:<17} {text}" for name, text in [*facts(spec).items(), *rows]), assumptions(spec)]
     # The metadata is not to be trusted with a terminal's control codes.
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in "\n".join(lines).rstrip())
 
@@ -94,9 +115,14 @@ def _engine_rows(path: StrPath) -> tuple[ModelSpec, list[tuple[str, str]]]:
     _, sidecar = read_engine(path)
     built = f"{TITLES[sidecar.toolkit]} {sidecar.tensorrt_version}, for {sidecar.gpu or 'RTX GPUs'}"
     rows = [
-        ("Input", f"{name}: {spell(bounds.min)} to {spell(bounds.max)}, tuned for {spell(bounds.opt)}")
+        (
+            "Input",
+            f"{name}: {format_shape(bounds.min)} to {format_shape(bounds.max)}, tuned for {format_shape(bounds.opt)}",
+        )
         for name, bounds in sidecar.profile.items()
     ]
     rows.append(("Outputs", ", ".join(sidecar.model.output_names)))
     rows.append(("Engine", f"the {sidecar.lowering} lowering, {sidecar.size:,} bytes, built by {built}"))
+    if sidecar.onnx_sha256:
+        rows.append(("Built from", f"the ONNX file with SHA-256 {sidecar.onnx_sha256}"))
     return sidecar.model, rows

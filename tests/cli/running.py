@@ -1,7 +1,6 @@
 """Running the command as a user does."""
 
 import io
-import signal
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -18,13 +17,16 @@ class Result(NamedTuple):
     err: str
 
 
+def assert_no_crash(stderr):
+    assert "Traceback" not in stderr and "did not expect" not in stderr, stderr
+
+
 def rpnkit(*arguments):
     """Run the command in this process, which saves importing PyTorch again."""
-    out, err, handler = io.StringIO(), io.StringIO(), signal.getsignal(signal.SIGTERM)
+    out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as stop:
         main([str(argument) for argument in arguments])
-    signal.signal(signal.SIGTERM, handler)
-    assert "Traceback" not in err.getvalue(), err.getvalue()
+    assert_no_crash(err.getvalue())
     return Result(stop.value.code or 0, out.getvalue(), err.getvalue())
 
 
@@ -34,5 +36,5 @@ def rpnkit_process(*arguments, without=(), **options):
     done = subprocess.run(
         [sys.executable, "-c", start, *map(str, arguments)], capture_output=True, text=True, **options
     )
-    assert "Traceback" not in done.stderr, done.stderr
+    assert_no_crash(done.stderr)
     return Result(done.returncode, done.stdout, done.stderr)

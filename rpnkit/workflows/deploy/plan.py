@@ -10,7 +10,7 @@ from rpnkit.evaluate.accuracy.evaluation import MAX_DROP, check_inputs
 from rpnkit.evaluate.parity.references import Reference
 from rpnkit.evaluate.speed.stopwatch import TimingOptions
 from rpnkit.evaluate.speed.workload import input_shapes
-from rpnkit.files import StrPath, check_outputs
+from rpnkit.files import StrPath, check_outputs, resolved
 from rpnkit.frameworks import Source
 from rpnkit.report.baseline import Baseline
 from rpnkit.report.environment import Environment, describe_environment
@@ -138,7 +138,7 @@ def _outputs(plan: Plan, given: Path | None) -> list[Path | None]:
     """An ONNX file that is in its place already is left there, and so is no output."""
     homes, options = (plan.folder, plan.folder / FAILED), plan.options
     models = [home / name for home in homes for name in (ONNX, ENGINE, sidecar_path(ENGINE))]
-    written = [path for path in models if not given or path.resolve() != given.resolve()]
+    written = [path for path in models if not given or resolved(path) != resolved(given)]
     dumped = options.dump and options.dump / "any.safetensors"
     reports = [*plan.reports(homes[0]), *(set(plan.reports(homes[1])) - {options.json, options.html})]
     return [*written, *reports, options.save_onnx, options.save_reference, options.timing_cache, dumped]

@@ -7,13 +7,13 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import triton
 
 from rpnkit.errors import InputError, RequirementError
 from rpnkit.kernels.detections import detection_chain
 from rpnkit.kernels.launch import INTERPRETED, Launch, nested
 from rpnkit.kernels.pooling import pooling_chain
 from rpnkit.kernels.proposals import proposal_chain
+from rpnkit.kernels.toolchain import current_target
 from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec, check_head_shapes, check_padding, head_names, limits
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ def run(chain: Sequence[Launch], tensors: dict[str, Tensor]) -> None:
 def _compiled(launch: Launch, types: tuple[torch.dtype, ...], scalars: tuple[Any, ...], device: torch.device) -> Any:
     """The same code as the plugins hold. Triton's own dispatch would compile again for some image sizes."""
     names = {name: str(dtype).removeprefix("torch.") for name, dtype in zip(launch.input_names, types, strict=True)}
-    return launch.compile(names, scalars, triton.runtime.driver.active.get_current_target())
+    return launch.compile(names, scalars, current_target())
 
 
 @cache  # never evicted: a captured CUDA graph keeps only the address

@@ -9,6 +9,7 @@ import numpy as np
 from rpnkit.errors import InputError, RequirementError, require, unknown_name
 from rpnkit.files import StrPath
 from rpnkit.runtime.backends.dlpack import DeviceArray
+from rpnkit.runtime.backends.requirements import check_onnxruntime
 from rpnkit.runtime.backends.runner import Feeds, Outputs, Timings, Traits, network_arithmetic, timed
 from rpnkit.runtime.cores import cores
 from rpnkit.runtime.formats import onnx_file
@@ -36,6 +37,7 @@ class OnnxRunner:
         """`bodies` is the target whose bodies run, by default the device's own. `spec.target` stays the file's."""
         self.gpu, self._path = gpu, path
         self.bodies = _checked_bodies(bodies, gpu)
+        check_available(gpu)
         onnx_file.screen(path)
         self._session, self.spec = _open_with_bodies(path, gpu, threads, self.bodies)
         self.traits = Traits(
@@ -103,6 +105,8 @@ def check_available(gpu: int | None) -> Any:
             f"onnxruntime-gpu {onnxruntime.__version__} would run RoIAlign on the CPU. Running on cuda:{gpu} needs "
             f"{OLDEST_FOR_CUDA} or later, and so Python 3.11. In rpnkit's folder, run: pip install --upgrade '.[gpu]'"
         )
+    if gpu is not None:
+        check_onnxruntime(onnxruntime, gpu)
     return onnxruntime
 
 

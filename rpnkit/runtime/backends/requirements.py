@@ -3,15 +3,10 @@
 A package that is built for CUDA N.x runs on any driver for CUDA N.0 or later, so only major versions are compared.
 """
 
-import os
-import shutil
-import sysconfig
-from functools import cache
 from importlib.metadata import distributions
-from pathlib import Path
 from typing import Any
 
-from rpnkit.errors import RequirementError, require
+from rpnkit.errors import RequirementError
 from rpnkit.runtime.backends.cuda import Gpu, find_gpu
 from rpnkit.runtime.formats.sidecar import Package
 
@@ -70,29 +65,10 @@ def tensorrt_obstacle(package: Package, cuda_major: int | None, gpu: Gpu) -> str
     return _old_driver(f"The installed {TITLES[package]}", cuda_major, gpu, instead)
 
 
-@cache
-def check_triton() -> None:
-    """Raise unless Triton can launch a kernel. It compiles a C module of its own for that, when it is first used."""
-    require("triton", "tensorrt", "Running the kernels on CUDA")
-    from triton.runtime import driver
-
-    try:
-        driver.active.get_current_target()
-    except Exception as error:  # the compiler's failure, a failed assertion or a RuntimeError
-        raise RequirementError(
-            f"Triton, which runs the kernels on CUDA, does not start ({str(error)[:200]}). It needs an NVIDIA driver, "
-            f"a C compiler and Python.h. {' '.join(_missing_build_tools()) or 'Check the driver with nvidia-smi.'}"
-        ) from error
-
-
-def _missing_build_tools() -> list[str]:
-    missing = []
-    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    if not any(map(shutil.which, compilers)):
-        missing.append(f"There is no {' or '.join(compilers)}: install a compiler (apt install gcc), or name it in CC.")
-    if not Path(include := sysconfig.get_config_var("INCLUDEPY"), "Python.h").is_file():
-        missing.append(f"There is no Python.h in {include}: apt install python{sysconfig.get_python_version()}-dev.")
-    return missing
+def fitting_extra(extra: str, gpu: Gpu) -> str:
+    """`extra`, or its twin for CUDA 12 if `gpu` or its driver is too old for CUDA 13."""
+    takes_cuda_13 = gpu.cuda_version >= 13000 and gpu.compute_capability >= _OLDEST_GPU_OF_CUDA_13
+    return extra if takes_cuda_13 else f"{extra}-cu12"
 
 
 def _old_driver(subject: str, cuda_major: int, gpu: Gpu, instead: str) -> str | None:

@@ -1,10 +1,10 @@
-import sysconfig
 from types import SimpleNamespace
 
+import onnxruntime
 import pytest
-import triton.runtime
 
 from rpnkit.errors import RequirementError
+from rpnkit.runtime import load
 from rpnkit.runtime.backends import requirements
 from rpnkit.runtime.backends.cuda import Gpu
 
@@ -46,13 +46,17 @@ def test_the_cuda_of_pips_tensorrt_is_read_from_its_metadata(tmp_path, monkeypat
     assert [requirements.tensorrt_cuda_major(package) for package in requirements.EXTRAS] == [None, 12]
 
 
-def test_triton_without_a_compiler_or_headers_names_both(tmp_path, monkeypatch):
-    def build():
-        raise RuntimeError("Failed to find C compiler.")
+@pytest.mark.parametrize(
+    ("gpu", "extra"),
+    [(Gpu("L4", 89, 13000), "gpu"), (Gpu("L4", 89, 12090), "gpu-cu12"), (Gpu("V100", 70, 13000), "gpu-cu12")],
+)
+def test_the_extra_that_is_advised_can_start_on_that_gpu(gpu, extra):
+    assert requirements.fitting_extra("gpu", gpu) == extra
 
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=build)))
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setattr(sysconfig, "get_config_var", lambda name: str(tmp_path))
-    with pytest.raises(RequirementError, match=r"There is no gcc or clang.*There is no Python\.h in .*-dev"):
-        requirements.check_triton.__wrapped__()
+
+def test_loading_on_cuda_refuses_an_old_driver_before_it_reads_the_model(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "cuda_version", "13.0", raising=False)
+    monkeypatch.setattr(requirements, "find_gpu", lambda index: Gpu("L4", 89, 12040))
+    with pytest.raises(RequirementError, match=r"only CUDA 12\.4.*\[gpu-cu12\]"):
+        load("never-read.onnx", "cuda")

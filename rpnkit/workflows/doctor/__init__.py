@@ -1,0 +1,1 @@
+"""`rpnkit doctor`: what this machine can run, shown by running the bundled sample through each backend."""

@@ -56,6 +56,7 @@ def build_engine(
     import onnx_ir
 
     from rpnkit.plugins.lowerings import lower, refusal
+    from rpnkit.plugins.photo_size import fix_photo_size
 
     start = time.perf_counter()
     _check_paths(onnx_path, plan_path, save_onnx, timing_cache)
@@ -76,6 +77,9 @@ def build_engine(
                 raise
             obstacle = error
     lowering = lowering or "plain"  # the one that trtexec can build
+    if spec.end_to_end:
+        _, height, width, _ = profile["photos"].max
+        fix_photo_size(model, (height, width))
     graph = onnx_ir.to_proto(lower(model, spec, lowering)).SerializeToString()
     if save_onnx is not None:
         write_file(save_onnx, graph)

@@ -4,14 +4,17 @@ import hashlib
 from importlib import import_module
 from importlib.util import find_spec
 
+import onnx_ir as ir
 import pytest
 
+from rpnkit.export.end_to_end import take_photos
 from rpnkit.plugins import build_engine
 from rpnkit.runtime import read_spec
 from rpnkit.runtime.formats.sidecar import read_engine
+from rpnkit.spec import METADATA_KEY
 from rpnkit.spec.dialects import DIALECTS
 from support.cases import missing, small_spec
-from support.models import exported, exported_detector
+from support.models import exported, exported_seeded
 from tests.export.test_postprocessor import UNUSUAL
 
 
@@ -22,8 +25,8 @@ def rtx():
     return import_module("tensorrt_rtx")
 
 
-def check_builds(rtx, model, folder):
-    result = build_engine(model, folder / "model.plan", lowering="plain", save_onnx=folder / "lowered.onnx")
+def check_builds(rtx, model, folder, **options):
+    result = build_engine(model, folder / "model.plan", lowering="plain", save_onnx=folder / "lowered.onnx", **options)
     engine, sidecar = read_engine(folder / "model.plan")
     assert result.warnings == () and len(engine) > 100_000 and sidecar.sha256 == hashlib.sha256(engine).hexdigest()
     assert (sidecar.model, sidecar.lowering, sidecar.profile) == (read_spec(model), "plain", result.profile)
@@ -57,4 +60,16 @@ def test_unusual_settings_build(rtx, name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16"}], ids=["fp32", "fp16"])
 def test_a_whole_mask_detector_builds(rtx, options, tmp_path):
-    check_builds(rtx, exported_detector(**options), tmp_path)
+    check_builds(rtx, exported_seeded(**options), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resize", ["float-bilinear", "pillow-bilinear"])
+def test_an_end_to_end_detector_builds_for_one_size_of_photo(rtx, resize, tmp_path):
+    model = ir.load(exported_seeded())
+    spec = read_spec(exported_seeded())
+    spec = spec.replace(end_to_end=True, preprocess=spec.preprocess.replace(resize=resize).to_dict())
+    take_photos(model, spec)
+    model.metadata_props[METADATA_KEY] = spec.model_dump_json()
+    ir.save(model, tmp_path / "model.onnx")
+    check_builds(rtx, tmp_path / "model.onnx", tmp_path, image_size="1080x1920")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rpnkit import ProposalSpec
 from rpnkit.errors import InputError
-from rpnkit.spec.configs import load_yaml, parse_overrides, recognise
+from rpnkit.spec.configs import load_yaml, parse_overrides, python_dialect, recognise
 from support.cases import shared, small_spec
 
 BENCHMARK = """
@@ -155,6 +155,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(read, name, pairs,
         ("x.yaml", "MODEL: {RPN: {NMS_THRESH: 0.5}}", "dialect=maskrcnn-benchmark or --set dialect=detectron2"),
         ("x.yaml", "TEST: {HAS_RPN: True}", "dialect=py-faster-rcnn"),
         ("x.yaml", "name: something else", "neither a spec nor a config"),
+        ("x.yaml", "model: {_target_: detectron2.modeling.GeneralizedRCNN}", "Give the .py config"),
         ("x.yaml", "", "no keys"),
         ("x.yaml", "a: b: c", "not valid YAML"),
         ("x.yaml", "_BASE_: x.yaml", "cycle"),
@@ -191,6 +192,20 @@ def test_base_files_are_merged_from_where_each_one_lies(read, tmp_path):
     (tmp_path / "bases/root.py").write_text(MMDET, encoding="utf-8-sig")
     spec = read("top.py", text="_base_ = 'bases/root.py'\nmodel = dict(test_cfg=dict(rpn=dict(nms_pre=9)))")
     assert spec == read("m.py", "pre_nms_top_n=9")
+
+
+@pytest.mark.parametrize(
+    ("text", "dialect"),
+    [
+        ("from detectron2.config import LazyCall", "detectron2"),
+        ("from ..common.mask_rcnn import model", "detectron2"),
+        ("from mmengine.config import read_base\nwith read_base():\n    from .base import *", "mmdetection"),
+        ("# ported from detectron2\n" + MMDET, "mmdetection"),
+    ],
+)
+def test_a_python_config_is_told_without_running_it(tmp_path, text, dialect):
+    (tmp_path / "config.py").write_text(f"{text}\nraise SystemExit", encoding="utf-8-sig")
+    assert python_dialect(tmp_path / "config.py") == dialect
 
 
 def test_a_python_tag_is_refused_and_never_runs(read, tmp_path):

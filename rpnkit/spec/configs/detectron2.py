@@ -18,20 +18,20 @@ _HARMLESS = {
     POST_NMS_TOPK_TRAIN""",
     "MODEL.ANCHOR_GENERATOR.": "ANGLES",  # only the rotated generator reads it
 }
-_ARCHITECTURES = ("GeneralizedRCNN", "ProposalNetwork", "PanopticFPN")
+ARCHITECTURES = ("GeneralizedRCNN", "ProposalNetwork", "PanopticFPN")
 _STOCK_BACKBONES = ("build_resnet_backbone", "build_resnet_fpn_backbone", "build_retinanet_resnet_fpn_backbone")
 _STOCK_STRIDES = {f"res{n}": 2**n for n in range(2, 6)} | {f"p{n}": 2**n for n in range(2, 8)}
 
 
 def translate(settings: Settings, dialect: str) -> dict[str, Any]:
-    settings.insist("MODEL.META_ARCHITECTURE", *_ARCHITECTURES, otherwise="that model has no RPN that we know")
+    settings.insist("MODEL.META_ARCHITECTURE", *ARCHITECTURES, otherwise="that model has no RPN that we know")
     settings.insist(
         "MODEL.ANCHOR_GENERATOR.NAME", "DefaultAnchorGenerator", otherwise="rotated or custom anchors are not supported"
     )
     settings.insist("MODEL.PROPOSAL_GENERATOR.NAME", "RPN", otherwise="the model has no RPN of the ordinary kind")
     features = settings.items("MODEL.RPN.IN_FEATURES", ["res4"])
-    sizes = _per_level(settings.items("MODEL.ANCHOR_GENERATOR.SIZES", [32, 64, 128, 256, 512]), len(features))
-    ratios = _per_level(settings.items("MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", [0.5, 1.0, 2.0]), len(features))
+    sizes = per_level(settings.items("MODEL.ANCHOR_GENERATOR.SIZES", [32, 64, 128, 256, 512]), len(features))
+    ratios = per_level(settings.items("MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS", [0.5, 1.0, 2.0]), len(features))
     fields = settings.copy(
         pre_nms_top_n=("MODEL.RPN.PRE_NMS_TOPK_TEST", 6000),
         post_nms_top_n=("MODEL.RPN.POST_NMS_TOPK_TEST", 1000),
@@ -51,7 +51,7 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
     }
 
 
-def _per_level(values: list[Any], levels: int) -> list[Any]:
+def per_level(values: list[Any], levels: int) -> list[Any]:
     """A flat list, or a single inner one, serves every level."""
     rows = values if isinstance(values[0], list | tuple) else [values]
     return rows * levels if len(rows) == 1 else rows

@@ -1,4 +1,4 @@
-"""An mmdetection config. It is Python, and is run as mmdetection itself runs it."""
+"""Configs that are Python. An mmdetection one is run as mmdetection itself runs it."""
 
 import ast
 import os
@@ -9,7 +9,23 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from rpnkit.errors import InputError, RequirementError, require
+from rpnkit.files import StrPath
 from rpnkit.spec.configs.loading import read_bytes
+
+
+def python_dialect(path: StrPath) -> str:
+    """Whose config a Python file is, told without running it.
+
+    A LazyConfig imports from detectron2 or from its neighbours. mmdetection's import those only inside a `with`.
+    """
+    content = read_bytes(path)
+    try:
+        statements = ast.parse(content, Path(path).name).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"Cannot read {path} as Python: {type(error).__name__}: {error}.") from error
+    modules = [alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names]
+    modules += ["." * node.level + (node.module or "") for node in statements if isinstance(node, ast.ImportFrom)]
+    return "detectron2" if any(name.partition(".")[0] in ("detectron2", "") for name in modules) else "mmdetection"
 
 
 def load_python(path: Path) -> dict[str, Any]:

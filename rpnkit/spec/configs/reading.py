@@ -7,10 +7,10 @@ from typing import Any
 
 from rpnkit.errors import InputError, unknown_name
 from rpnkit.files import StrPath
-from rpnkit.spec.configs import detectron2, faster_rcnn, maskrcnn_benchmark, mmdetection
+from rpnkit.spec.configs import detectron2, faster_rcnn, lazy_configs, maskrcnn_benchmark, mmdetection
 from rpnkit.spec.configs.loading import load_yaml, refuse_unreadable
 from rpnkit.spec.configs.overrides import override_spec
-from rpnkit.spec.configs.python_files import load_python
+from rpnkit.spec.configs.python_files import load_python, python_dialect
 from rpnkit.spec.configs.settings import Settings, shown
 from rpnkit.spec.dialects import DIALECTS
 from rpnkit.spec.proposals import ProposalSpec
@@ -40,9 +40,14 @@ def read_spec(path: StrPath, overrides: Mapping[str, Any] | None = None) -> Prop
 
     `overrides` holds spec keys or the config's own dotted keys, with Python values or their text.
     """
-    data = load_python(Path(path)) if Path(path).suffix.lower() == ".py" else load_yaml(path)
-    overrides = overrides or {}
+    is_python, overrides = Path(path).suffix.lower() == ".py", overrides or {}
+    is_lazy = is_python and python_dialect(path) == "detectron2"
+    data = lazy_configs.load_plain(path) if is_lazy else load_python(Path(path)) if is_python else load_yaml(path)
     try:
+        if is_lazy:
+            own, of_spec = _split(overrides)
+            settings = Settings(data, own)
+            return _checked(settings, lazy_configs.translate(settings), of_spec)
         if "model" not in data and any(key in ProposalSpec.model_fields for key in data):
             if data.pop("training", False):
                 raise InputError('It has "training": true, but only inference is deployed. See docs/dialects.md.')
@@ -60,6 +65,11 @@ def recognise(config: Mapping[str, Any]) -> str:
 
 def _dialect(settings: Settings, asked: str | None) -> str:
     """The dialect to read the file as. `asked` decides among those that the file's layout allows."""
+    if settings.has("model._target_"):
+        raise InputError(
+            "It is the YAML copy of a detectron2 LazyConfig. Its _target_ keys name code to run, and a YAML file "
+            "never runs code. Give the .py config that it was saved from."
+        )
     names = [name for name, row in _FRAMEWORKS.items() if any(map(settings.has, row.markers.split()))]
     if not names:
         alike = [name for name, row in _FRAMEWORKS.items() if any(map(settings.has, row.sections.split()))]
@@ -78,16 +88,28 @@ def _dialect(settings: Settings, asked: str | None) -> str:
     return choose(settings) if choose else names[0]
 
 
-def _from_config(config: dict[str, Any], overrides: Mapping[str, Any]) -> ProposalSpec:
-    # The frameworks' own keys are dotted or in capitals, so any other must be a spec's.
+def proposals_of(settings: Settings, dialect: str) -> ProposalSpec:
+    """The spec in a config whose other keys the caller reads."""
+    return _checked(settings, _READERS[dialect].translate(settings, dialect), {})
+
+
+def _split(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A framework's own keys, which are dotted or in capitals, and the rest, which must be a spec's."""
     own = {key: value for key, value in overrides.items() if "." in key or key.isupper()}
-    of_spec = {key: value for key, value in overrides.items() if key not in own}
+    return own, {key: value for key, value in overrides.items() if key not in own}
+
+
+def _from_config(config: dict[str, Any], overrides: Mapping[str, Any]) -> ProposalSpec:
+    own, of_spec = _split(overrides)
     asked = of_spec.get("dialect")
     if asked is not None and asked not in list(DIALECTS):
         raise InputError(unknown_name("dialect", f"{asked!s:.60}", DIALECTS))
     settings = Settings(config, own)
     dialect = _dialect(settings, asked)
-    fields = _READERS[dialect].translate(settings, dialect)
+    return _checked(settings, _READERS[dialect].translate(settings, dialect), of_spec)
+
+
+def _checked(settings: Settings, fields: dict[str, Any], of_spec: dict[str, Any]) -> ProposalSpec:
     refuse_unreadable(settings.values | fields | of_spec)
     try:
         return override_spec(fields, of_spec)

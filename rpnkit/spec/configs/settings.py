@@ -103,11 +103,11 @@ class Settings:
     def _check_spelling(self, keys: Iterable[str]) -> None:
         for key in keys:
             for right in self._read:
-                if _is_misspelling(key, right):
+                if is_misspelling(key, right):
                     raise InputError(unknown_name("key", key, [right]))
 
 
-def _is_misspelling(key: str, right: str) -> bool:
+def is_misspelling(key: str, right: str) -> bool:
     """Whether the two differ in case, or a little in just one of their dotted parts."""
     if key.count(".") != right.count(".") or abs(len(key) - len(right)) > 3:
         return False

@@ -1,7 +1,6 @@
 """`rpnkit verify`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +8,6 @@ import typer
 from typer import Option
 
 from rpnkit.cli import console, options
-from rpnkit.files import check_outputs
 
 if TYPE_CHECKING:
     from rpnkit.evaluate.parity import references
@@ -34,10 +32,12 @@ def verify(
     weights: options.Weights = None,
     overrides: options.Overrides = None,
     class_names: options.ClassNames = None,
+    bit_depth: options.BitDepth = None,
     save_reference: SaveReference = None,
     dump: Dump = None,
     batch_size: Annotated[
-        int | None, Option("--batch-size", metavar="N", min=1, help="How many photos the model takes at once.")
+        list[int] | None,
+        Option("--batch-size", metavar="N", min=1, help="A batch size to verify besides 1 and 2. Repeatable."),
     ] = None,
     device: options.Device = None,
     threads: options.Threads = None,
@@ -45,25 +45,28 @@ def verify(
     html_report: options.HtmlReport = None,
 ) -> None:
     """Check that a model returns its reference's boxes, and explain any that differ."""
-    from rpnkit.evaluate.parity import references
-    from rpnkit.evaluate.parity import verification as parity
-    from rpnkit.runtime import load
-    from rpnkit.runtime.formats.sidecar import sidecar_path
+    from rpnkit.spec.configs import parse_overrides
+    from rpnkit.workflows import verify as workflow
 
-    with load(model, device, threads) as loaded:
-        opened = open_reference(loaded.spec, data, reference, weights, overrides, class_names)
-        inputs = [model, sidecar_path(model), *options.source_files(reference, weights, class_names), *opened.files]
-        check_outputs([save_reference, json_report, html_report, dump and dump / "0"], inputs)
-        if save_reference is not None:
-            cases = console.track(opened.cases, "Saving the reference", opened.count)
-            opened = references.save_reference(replace(opened, cases=cases), save_reference)
-        found = parity.verify(model, loaded, opened, batch_size, dump, threads, console.track)
-        print(found.summary())
-        if json_report or html_report:
-            from rpnkit.report.schema import verify_report, write_report
-
-            write_report(verify_report(model, loaded, found, command=context.obj), json_report, html_report)
-    if not found.passed:
+    report = workflow.verify(
+        model,
+        data=data,
+        reference=reference,
+        weights=weights,
+        set=parse_overrides(overrides or []),
+        class_names=class_names,
+        bit_depth=bit_depth,
+        save_reference=save_reference,
+        dump=dump,
+        batch_size=batch_size,
+        device=device,
+        threads=threads,
+        json=json_report,
+        html=html_report,
+        progress=console,
+        command=context.obj,
+    )
+    if not report.passed:
         raise typer.Exit(1)
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,7 +107,7 @@ def test_a_fault_in_the_graph_fails_though_the_metadata_is_right(model, saved, t
 
 
 def swap_rows(outputs):
-    outputs["boxes"][1, :2] = outputs["boxes"][1, 1::-1].copy()
+    outputs["boxes"][-1, :2] = outputs["boxes"][-1, 1::-1].copy()
 
 
 def swap_images(outputs):
@@ -129,16 +130,13 @@ def test_tampered_outputs_fail(tmp_path, change):
         assert not verify(path, with_outputs_changed(model, change), reference).passed
 
 
-@pytest.mark.parametrize(
-    ("device", "lowering", "excused"),
-    [("cpu", None, False), ("cuda:0", "fused", False), ("cuda:0", None, True), ("cuda:0", "merge", True)],
-)
-def test_ties_are_excused_only_on_the_backends_that_lose_their_order(tmp_path, device, lowering, excused):
+@pytest.mark.parametrize("keeps_tie_order", [True, False])
+def test_ties_are_excused_only_on_the_backends_that_lose_their_order(tmp_path, keeps_tie_order):
     with load(path := exported(small_spec())) as model:
-        model.device, model.lowering = device, lowering
+        model.traits = replace(model.traits, keeps_tie_order=keeps_tie_order)
         reference = open_reference(model.spec, [small_heads(tmp_path / "a.npz", "all-equal")], None, None)
         parity = verify(path, with_outputs_changed(model, swap_rows), reference)
-    assert (parity.passed, parity.excused) == ((True, {"tie": 2}) if excused else (False, {}))
+    assert (parity.passed, parity.excused) == ((False, {}) if keeps_tie_order else (True, {"tie": 2}))
 
 
 def test_a_batch_larger_than_an_engines_is_split(tmp_path):
@@ -183,7 +181,7 @@ def test_a_damaged_or_newer_saved_reference_is_named(model, saved, tmp_path):
         result = rpnkit("verify", model, "--reference", tmp_path / "saved")
         assert result.status == 2 and "truncated, damaged" in result.err
     arrays = dict(np.load(saved))
-    header = json.loads(arrays["rpnkit_reference"].tobytes()) | {"format_version": 2}
+    header = json.loads(arrays["rpnkit_reference"].tobytes()) | {"format_version": 3}
     np.savez(
         tmp_path / "new.npz", **arrays | {"rpnkit_reference": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     )

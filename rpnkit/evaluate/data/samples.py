@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,28 @@ from rpnkit.evaluate.data.tensor_files import Array, open_tensors
 from rpnkit.files import StrPath
 from rpnkit.runtime.inputs import check_shapes
 from rpnkit.runtime.photos import find_photos, read_photo
-from rpnkit.runtime.preprocessing import recipe_of
+from rpnkit.runtime.preprocessing import check_image_size, recipe_of
 from rpnkit.spec import ModelSpec, ProposalSpec, limits
+
+Data = StrPath | Array | Iterable[StrPath | Array]
 
 _TENSOR_SUFFIXES = (".safetensors", ".npz")
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """A file, or else the `pixels` of a photo that was given as an array."""
+
     path: Path
     name: str
+    bit_depth: int | None = None
+    pixels: Array | None = field(default=None, compare=False, repr=False)
 
     @property
     def digest(self) -> str:
-        return sha256(self.path)
+        if self.pixels is None:
+            return sha256(self.path)
+        return hashlib.sha256(str(self.pixels.shape).encode() + self.pixels.tobytes()).hexdigest()
 
     @property
     def is_photo(self) -> bool:
@@ -42,6 +51,10 @@ class Sample:
     photo: Array | None
     inputs: dict[str, Array]
 
+    def inputs_of(self, image: int) -> dict[str, Array]:
+        """That image's inputs, as a batch of one."""
+        return {name: array[image : image + 1] for name, array in self.inputs.items()}
+
 
 def sha256(path: StrPath) -> str:
     digest = hashlib.sha256()
@@ -51,13 +64,46 @@ def sha256(path: StrPath) -> str:
     return digest.hexdigest()
 
 
-def find_data(paths: Iterable[StrPath], spec: ModelSpec) -> list[DataFile]:
-    """The files among `paths`, and in the folders among them, that a model of that kind takes."""
-    given = [Path(path) for path in paths]
+def find_data(data: Data, spec: ModelSpec, bit_depth: int | None = None) -> list[DataFile]:
+    """The files that a model of that kind takes among `data` and in its folders, then its photos given as arrays."""
+    items = as_items(data)
+    arrays = [item for item in items if not isinstance(item, str | PathLike)]
+    paths = [Path(item) for item in items if isinstance(item, str | PathLike)]
+    if arrays:
+        recipe_of(spec)
+    files = _find_files(paths, spec, bit_depth) if paths or not arrays else []
+    for position, array in enumerate(arrays):
+        name = f"photo {position}"
+        files.append(DataFile(Path(name), name, pixels=_checked_photo(name, array)))
+    return files
+
+
+def as_items(data: Data | None) -> list[StrPath | Array]:
+    """One path or photo, or several, as a list."""
+    if data is None:
+        return []
+    is_one = isinstance(data, str | PathLike) or not isinstance(data, Iterable) or getattr(data, "ndim", 4) != 4
+    return [data] if is_one else list(data)  # type: ignore[list-item, arg-type]
+
+
+def _checked_photo(name: str, given: Any) -> Array:
+    pixels = np.asarray(given)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
+        raise InputError(
+            f"In the data, {name} is {pixels.dtype} {list(pixels.shape)}, but must be a path or RGB uint8 [H, W, 3]."
+        )
+    check_image_size(f"In the data, {name}", *pixels.shape[:2])
+    return np.ascontiguousarray(pixels)
+
+
+def _find_files(given: list[Path], spec: ModelSpec, bit_depth: int | None) -> list[DataFile]:
     if absent := [path for path in given if not path.exists()]:
         raise InputError(f"{absent[0]} does not exist. --data takes files, or folders of them.")
-    if spec.preprocess and not all(path.suffix.lower() in _TENSOR_SUFFIXES for path in given):
-        return [DataFile(Path(str(photo.path)), photo.name) for photo in find_photos(given)]
+    tensor_files = [path for path in given if path.suffix.lower() in _TENSOR_SUFFIXES]
+    if spec.end_to_end and tensor_files:
+        raise InputError(f"This model is end to end, so it takes photos and not tensors such as {tensor_files[0]}.")
+    if spec.preprocess and len(tensor_files) < len(given):
+        return [DataFile(Path(str(photo.path)), photo.name, bit_depth) for photo in find_photos(given)]
     found: dict[Path, DataFile] = {}
     for path in given:
         root = path if path.is_dir() else path.parent
@@ -84,7 +130,7 @@ def read_sample(file: DataFile, spec: ModelSpec) -> Sample:
     name = file.name.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
     if file.is_photo:
         recipe_of(spec)
-        photo = read_photo(file.path)
+        photo = read_photo(file.path, file.bit_depth) if file.pixels is None else file.pixels
         return Sample(name, file.digest, photo, {})
     with open_tensors(file.path, zipped=file.path.suffix.lower() == ".npz") as tensors:
         names = _wanted(tensors.names, spec)

@@ -1,15 +1,24 @@
 """The right answers, computed with PyTorch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rpnkit.evaluate.data.samples import Sample
-from rpnkit.evaluate.parity.matching import Array, Rows
+from rpnkit.evaluate.data.tensor_files import Array
+from rpnkit.evaluate.parity.cases import Answer
+from rpnkit.evaluate.parity.exploring import find_near_misses
+from rpnkit.evaluate.parity.first_stage import measure_rounding, on_device_of
+from rpnkit.evaluate.parity.matching import Rows
+from rpnkit.evaluate.parity.near_misses import NearMisses
+from rpnkit.evaluate.parity.pasting import Outlines
 from rpnkit.evaluate.parity.replay import Candidates
+from rpnkit.evaluate.parity.tolerances import Rounding
 from rpnkit.frameworks.source import Source
 from rpnkit.reference.boxes import clip_limits
 from rpnkit.reference.proposals import anchor_steps, grid_anchors, propose, select_candidates
@@ -18,28 +27,53 @@ from rpnkit.spec import ProposalSpec, head_names
 Size = tuple[int, int]
 
 
-def expect(source: Source, sample: Sample) -> tuple[list[Rows], list[Candidates]]:
-    """What `source` finds in each image of `sample`, and for a post-processor what it chose among."""
+def expect(source: Source, sample: Sample, rounding: Rounding) -> list[Answer]:
+    """What `source` finds in each image of `sample`, and what it chose among."""
+    if not source.spec.steps_of("network"):
+        return [Answer(*pair) for pair in zip(*expect_proposals(source.spec.proposals, sample.inputs), strict=True)]
     if sample.photo is not None:
-        return [Rows.from_detections(source.detect(sample.photo))], []
-    if source.spec.kind == "postprocessor":
-        return expect_proposals(source.spec.proposals, sample.inputs)
+        found = source.detect(sample.photo)
+        outlines = Outlines.of(found) if "masks" in found.extras else None
+        return [Answer(Rows.from_detections(found), None, outlines, _lazy_near_misses(source, sample, 0, rounding))]
     outputs = run_source(source, sample.inputs)
-    return [Rows.from_outputs(outputs, image) for image in range(len(outputs["counts"]))], []
+    return [
+        Answer(Rows.from_outputs(outputs, image), near_misses=_lazy_near_misses(source, sample, image, rounding))
+        for image in range(len(outputs["counts"]))
+    ]
 
 
-@torch.inference_mode()
+def rounding_of(source: Source, sample: Sample) -> Rounding:
+    """How the source's networks round, measured on the first image of `sample`."""
+    return measure_rounding(source, _inputs(source, sample, 0)) if source.spec.steps_of("network") else Rounding()
+
+
+def _inputs(source: Source, sample: Sample, image: int) -> Mapping[str, Array]:
+    return sample.inputs_of(image) if sample.photo is None else source.inputs(sample.photo)
+
+
+def _lazy_near_misses(source: Source, sample: Sample, image: int, rounding: Rounding) -> Callable[[], NearMisses]:
+    """They cost as much as the reference itself, and an image on which all boxes match needs none."""
+
+    @cache
+    def near_misses() -> NearMisses:
+        inputs = _inputs(source, sample, image)
+        found = find_near_misses(source, inputs, rounding)
+        if sample.photo is None:
+            return found
+        scale = np.tile(np.divide(sample.photo.shape[:2], inputs["image_sizes"][0])[::-1], 2).astype(np.float32)
+        return replace(found, rows=replace(found.rows, boxes=found.rows.boxes * scale))
+
+    return near_misses
+
+
+@torch.no_grad()
 def run_source(source: Source, inputs: Mapping[str, Array], device: str = "cpu") -> dict[str, Array]:
     """The outputs for a model's own inputs. A network runs where its weights are, a post-processor on `device`."""
-    if source.spec.kind == "postprocessor":
+    if not source.spec.steps_of("network"):
         outputs: Any = propose(source.spec.proposals, *_heads(source.spec.proposals, inputs, device))
     else:
         outputs = source.exportable(*(on_device_of(source.exportable, inputs[n]) for n in source.spec.input_names))
     return {name: tensor.cpu().numpy() for name, tensor in zip(source.spec.output_names, outputs, strict=True)}
-
-
-def on_device_of(module: nn.Module, array: Array) -> Tensor:
-    return torch.as_tensor(array, device=next((p.device for p in module.parameters()), None))
 
 
 def expect_proposals(

@@ -1,6 +1,6 @@
 """What `verify` finds, as it is stored in the JSON report. docs/parity.md describes each key."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from pydantic import Field
@@ -8,14 +8,19 @@ from pydantic import Field
 from rpnkit.spec.record import Record
 
 Box = tuple[float, float, float, float]
-Excuse = Literal["tie", "rounding", "threshold", "cap", "follows", "drift", "allowance"]
+Kind = Literal["missing", "extra", "changed", "reordered", "fault"]
+Excuse = Literal["witness", "harmless", "tie", "rounding", "follows", "lossy", "threshold", "cap", "drift", "allowance"]
 
 EXCUSES: dict[Excuse, str] = {
+    "witness": "a near miss of the reference shows that rounding can do it",
+    "harmless": "no witness, but too slight and too rare to do harm",
     "tie": "equal scores",
     "rounding": "an IoU at the NMS threshold",
+    "follows": "following from another excused box",
+    "lossy": "within the loss that was measured when the model was quantised",
+    # Only reports of version 1 have the rest.
     "threshold": "a score at the score threshold",
     "cap": "a score at the last place",
-    "follows": "following from another excused box",
     "drift": "the networks' drift, since every stage agrees on that image",
     "allowance": "no cause seen, within the allowance",
 }
@@ -26,25 +31,34 @@ def describe(box: Iterable[float], score: float) -> str:
     return f"({', '.join(f'{corner:.3f}' for corner in box)}) with score {score:.6f}"
 
 
+def assumption_clause(assumed: Mapping[str, str]) -> str:
+    """What must follow a PASS against a reference some of whose settings were assumed."""
+    settings = ", ".join(f"{key}={value}" for key, value in assumed.items())
+    return f"This PASS holds only for the assumed settings: {settings}."
+
+
 class Tolerance(Record):
-    """A corner may be off by `box_px` plus `box_share` of the box's longer side."""
+    """How far rounding may move a result."""
 
     name: str
-    box_px: float
-    score: float
+    box_px: float  # a corner may be off by this, plus `box_share` of the box's longer side
     box_share: float = 0.0
-    mask: float = 0.0
+    score: float  # a score s may be off by this, plus `logit` * s * (1 - s)
+    logit: float = 0.0
+    mask: float = 0.0  # in any one probability
+    mask_mean: float = 0.0  # on average over one mask
     iou: float = 0.0  # how near the NMS threshold an IoU may fall on either side of it
+    objectness: float = 0.0  # how near two anchors' logits must be to change places
     network: float = 0.0  # of a network's outputs, as a share of the largest
-    allowance: float = 0.0  # the share of boxes that may differ with no cause seen
-    drift: float = 0.0  # the share that may, together with those that the stages show to be drift
-    lost: float = 0.0  # and the share that may be whole confident objects, with no cause seen
+    allowance: float = 0.0  # the scores of the differences with no witness, as a share of all the reference's scores
+    drift: float = 0.0  # only reports of version 1 use this and the next
+    lost: float = 0.0
 
 
 class Difference(Record):
     """A box that only the reference has (missing), only the model has (extra), or that both have, unequally."""
 
-    kind: Literal["missing", "extra", "changed", "reordered", "fault"]
+    kind: Kind
     reason: str
     excuse: Excuse | None = None
     row: int | None = None  # in the model's output if extra, otherwise in the reference's
@@ -70,7 +84,8 @@ class ImageParity(Record):
     score_error: float = 0.0
     mask_error: float = 0.0
     differences: tuple[Difference, ...] = ()
-    lost: int = 0  # confident objects that one side lacks, with no cause seen
+    harm: float = 0.0  # the sum of the scores of the differences that have no witness
+    lost: int = 0  # confident boxes with neither a witness nor a close replacement
     unlisted: int = 0  # further differences, which are in the totals only
     stage: str | None = None  # where a post-processor's output first breaks the contract
 
@@ -79,12 +94,8 @@ class ImageParity(Record):
         return [difference for difference in self.differences if difference.excuse is None]
 
     @property
-    def unexplained(self) -> int:
-        return sum(difference.excuse in (None, "allowance") for difference in self.differences)
-
-    @property
-    def badness(self) -> tuple[int, ...]:
-        return bool(self.failures), self.lost, self.unexplained, len(self.differences) + self.unlisted, self.expected
+    def badness(self) -> tuple[float, ...]:
+        return bool(self.failures), self.harm, len(self.differences) + self.unlisted, self.expected
 
 
 class StageCheck(Record):
@@ -101,6 +112,26 @@ class StageCheck(Record):
         return (f"{self.name:<15}{self.status:<10}" + f"{measured} {self.detail}".strip()).strip()
 
 
+class Rerun(Record):
+    """The first images again, at another batch size or through other bodies."""
+
+    batch: int
+    bodies: str | None = None  # the target whose bodies ran, on the CPU, if those are not the device's own
+    passed: bool
+    verdict: str
+    failing: tuple[ImageParity, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"At batch {self.batch}" + (f", in the file's own {self.bodies} bodies" if self.bodies else "")
+
+
+class DrawnBox(Record):
+    box: Box
+    score: float
+    label: int
+
+
 class Picture(Record):
     """An image for the HTML report, with both sides' boxes in its `width` x `height` pixels."""
 
@@ -109,8 +140,8 @@ class Picture(Record):
     jpeg: bytes
     width: int
     height: int
-    expected: tuple[Box, ...]
-    found: tuple[Box, ...]
+    expected: tuple[DrawnBox, ...]
+    found: tuple[DrawnBox, ...]
 
 
 class Parity(Record):
@@ -125,22 +156,41 @@ class Parity(Record):
     expected: int
     matched: int
     excused: dict[Excuse, int]
-    failures: int
+    failures: int  # the differences with no excuse, and the `faults`
     images: tuple[ImageParity, ...]
+    kinds: dict[Kind, int] = Field(default_factory=dict)  # how many differences there are of each
+    faults: tuple[str, ...] = ()  # what fails besides those differences, such as a bias or a rerun
+    assumed: dict[str, str] = Field(default_factory=dict)  # by the reference, so that the check cannot test them
+    batch_sizes: tuple[int, ...] = ()
+    reruns: tuple[Rerun, ...] = ()
     pictures: tuple[Picture, ...] = Field(default=(), exclude=True)
+
+    @property
+    def lossy(self) -> bool:
+        """Whether the model is quantised, so that `expected` and `matched` count only confident objects."""
+        return self.tolerance.name == "lossy"
+
+    @property
+    def found(self) -> int:
+        return sum(image.found for image in self.images)
 
     def summary(self) -> str:
         """For a terminal: the verdict, the stages, and the first differences on the worst images."""
         lines = [f"{'PASS' if self.passed else 'FAIL'}: {self.verdict}", f"Reference: {self.reference}."]
-        box, score = (max(getattr(image, key) for image in self.images) for key in ("box_error", "score_error"))
         if self.matched:
-            lines.append(f"Matched boxes are within {box:.2g} px and {score:.2g} in score ({self.tolerance.name}).")
+            box_error = max(image.box_error for image in self.images)
+            score_error = max(image.score_error for image in self.images)
+            errors = f"{box_error:.2g} px and {score_error:.2g} in score"
+            lines.append(f"Matched boxes are within {errors} ({self.tolerance.name}).")
         if self.first_divergence:
             lines.append(f"First stage that diverges: {self.first_divergence}.")
         lines += [f"  {stage.line}" for stage in self.stages]
+        lines += [f"{rerun.title}: {rerun.verdict}" for rerun in self.reruns]
         lines += [*self.spec_differences, *self.notes]
         lines += [f"Excused, {count:,}: {EXCUSES[excuse]}." for excuse, count in self.excused.items()]
-        differing = sorted((image for image in self.images if image.differences), key=lambda i: i.badness, reverse=True)
+        differing = [image for image in self.images if image.differences]
+        differing += [image for rerun in self.reruns for image in rerun.failing]
+        differing.sort(key=lambda image: image.badness, reverse=True)
         for image in differing[:_SHOWN_IMAGES]:
             count = len(image.differences) + image.unlisted
             lines.append(f"{image.name}: {image.matched:,} of {image.expected:,} boxes match; {count:,} difference(s)")
@@ -148,4 +198,6 @@ class Parity(Record):
                 lines.append(f"  {'excused: ' if difference.excuse else ''}{difference.sentence}")
         if differing[_SHOWN_IMAGES:]:
             lines.append(f"{len(differing) - _SHOWN_IMAGES:,} more image(s) have differences; --json lists them.")
+        if self.passed and self.assumed:
+            lines.append(assumption_clause(self.assumed))
         return "\n".join(lines)

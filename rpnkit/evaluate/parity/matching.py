@@ -1,75 +1,115 @@
 """Pairing one image's boxes with the reference's, one to one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rpnkit.evaluate.data.tensor_files import Array
-from rpnkit.evaluate.parity.findings import Difference, ImageParity, Tolerance
+from rpnkit.evaluate.parity.findings import Difference, Excuse, ImageParity, Kind, Tolerance
+from rpnkit.evaluate.parity.tolerances import box_limits, score_limits
 from rpnkit.runtime import Detections
-
-_ROW_OUTPUTS = ("boxes", "scores", "labels", "masks")
+from rpnkit.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class Rows:
-    """One image's boxes [n, 4], scores [n], labels [n] and masks [n, M, M], with no padding."""
+    """One image's boxes [n, 4], scores [n] and labels [n], with no padding. `extras` are maps such as masks."""
 
     boxes: Array
     scores: Array
     labels: Array
-    masks: Array | None = None
+    extras: Mapping[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Rows":
+        extras = dict(arrays)
+        boxes, scores = extras.pop("boxes"), extras.pop("scores")
+        return cls(boxes, scores, extras.pop("labels", np.zeros(len(scores), np.int32)), extras)
 
     @classmethod
     def from_outputs(cls, outputs: Mapping[str, Array], image: int) -> "Rows":
         count = int(outputs["counts"][image])
-        arrays = {name: outputs[name][image, :count] for name in _ROW_OUTPUTS if name in outputs}
-        return cls(**{"labels": np.zeros(count, np.int32)} | arrays)
+        return cls.from_arrays({name: array[image, :count] for name, array in outputs.items() if name != "counts"})
 
     @classmethod
     def from_detections(cls, detections: Detections) -> "Rows":
-        return cls(detections.boxes, detections.scores, detections.labels, detections.box_masks)
+        return cls(detections.boxes, detections.scores, detections.labels, detections.extras)
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def arrays(self) -> dict[str, Array]:
-        return {name: array for name, array in vars(self).items() if array is not None}
+    def __getitem__(self, rows: Any) -> "Rows":
+        return Rows.from_arrays({name: array[rows] for name, array in self.arrays().items()})
 
-    def difference(self, row: int, kind: Any, reason: str, excuse: Any = None) -> Difference:
+    def arrays(self) -> dict[str, Array]:
+        return {"boxes": self.boxes, "scores": self.scores, "labels": self.labels, **self.extras}
+
+    def difference(self, row: int, kind: Kind, reason: str, excuse: Excuse | None = None) -> Difference:
         box, score, label = self.boxes[row].tolist(), float(self.scores[row]), int(self.labels[row])
         return Difference(kind=kind, reason=reason, excuse=excuse, row=int(row), box=box, score=score, label=label)
 
 
-def malformation(outputs: Mapping[str, Array], image: int) -> str | None:
+def malformation(spec: ModelSpec, outputs: Mapping[str, Array], image: int) -> str | None:
     """What is wrong with that image's outputs, whatever the right boxes are."""
+    if short := [name for name, array in outputs.items() if len(array) <= image]:
+        return f"{short[0]} has fewer rows than the batch has images."
     count, size = int(outputs["counts"][image]), outputs["boxes"].shape[1]
     if not 0 <= count <= size:
         return f"counts is {count}, but there are {size} rows."
-    for name in _ROW_OUTPUTS:
-        if name in outputs and not np.isfinite(outputs[name][image]).all():
+    for name, array in outputs.items():
+        if not np.isfinite(array[image]).all():
             return f"{name} holds NaN or Inf."
-        if name in outputs and outputs[name][image, count:].any():
+        if name != "counts" and array[image, count:].any():
             return f"{name} is not zero after its {count} real rows."
+    if spec.detections and "labels" in outputs:
+        classes = outputs["labels"][image, :count] - spec.detections.first_label
+        if ((classes < 0) | (classes >= spec.detections.num_classes)).any():
+            return f"labels holds one that none of the {spec.detections.num_classes} classes has."
+    return None
+
+
+def distances(expected: Rows, row: Any, found: Rows, others: Any, tolerance: Tolerance) -> Array:
+    """How far those rows of `found` are from that row, or those rows, of `expected`. 1 is at the limit."""
+    boxes, scores = expected.boxes[row], expected.scores[row]
+    box = np.abs(boxes - found.boxes[others]).max(-1) / box_limits(boxes, tolerance)
+    score = np.abs(scores - found.scores[others]) / score_limits(scores, tolerance)
+    return np.where(expected.labels[row] == found.labels[others], np.maximum(box, score), np.inf)
+
+
+def unequal_extra(expected: Rows, row: int, found: Rows, other: int, tolerance: Tolerance) -> str | None:
+    """How the two rows' masks, or other maps, differ beyond the limits."""
+    for name in sorted({*expected.extras, *found.extras}):
+        if name not in expected.extras or name not in found.extras:
+            return f"only one side has {name}"
+        if expected.extras[name].shape[1:] != found.extras[name].shape[1:]:
+            return f"the two sides' {name} have other sizes"
+        errors = np.abs(expected.extras[name][row] - found.extras[name][other])
+        if errors.max() > tolerance.mask or errors.mean() > tolerance.mask_mean:
+            return f"the {name} differ by up to {errors.max():.3g}, and by {errors.mean():.2g} on average"
     return None
 
 
 def match(expected: Rows, found: Rows, tolerance: Tolerance) -> Array:
-    """For each expected row, the found row of its label whose box and score are within `tolerance`, or -1."""
+    """For each expected row, the found row of its label that is within `tolerance` in every output, or -1."""
     partners = np.full(len(expected), -1)
     shared = np.arange(min(len(expected), len(found)))
-    in_place = shared[_distance(expected, shared, found, shared, tolerance) <= 1]
+    in_place = shared[distances(expected, shared, found, shared, tolerance) <= 1]
     partners[in_place] = in_place
     free = np.ones(len(found), bool)
     free[in_place] = False
+    limits = score_limits(expected.scores, tolerance)
     for row in np.flatnonzero(partners < 0):
-        near = np.flatnonzero(free & (np.abs(found.scores - expected.scores[row]) <= tolerance.score))
-        distances = _distance(expected, row, found, near, tolerance)
-        if len(near) and distances.min() <= 1:
-            partners[row] = near[distances.argmin()]
+        near = np.flatnonzero(free & (np.abs(found.scores - expected.scores[row]) <= limits[row]))
+        apart = distances(expected, row, found, near, tolerance)
+        if len(near) and apart.min() <= 1:
+            partners[row] = near[apart.argmin()]
             free[partners[row]] = False
+    if expected.extras or found.extras:
+        for row in np.flatnonzero(partners >= 0):
+            if unequal_extra(expected, int(row), found, partners[row], tolerance):
+                partners[row] = -1
     return partners
 
 
@@ -80,21 +120,18 @@ def unpaired(partners: Array, found: Rows) -> tuple[list[int], list[int]]:
 
 def summarise(name: str, expected: Rows, found: Rows, partners: Array, **details: Any) -> ImageParity:
     """The counts, and the largest errors among the matched boxes."""
-    rows = np.flatnonzero(partners >= 0)
-
-    def largest(ours: Array | None, theirs: Array | None) -> float:
-        if ours is None or theirs is None or not len(rows):
-            return 0.0
-        return float(np.abs(ours[rows] - theirs[partners[rows]]).max())
-
+    wanted, given = expected[partners >= 0], found[partners[partners >= 0]]
+    errors = {}
+    if len(wanted):
+        errors = {key: float(np.abs(array - given.arrays()[key]).max()) for key, array in wanted.arrays().items()}
     return ImageParity(
         name=name,
         expected=len(expected),
         found=len(found),
-        matched=len(rows),
-        box_error=largest(expected.boxes, found.boxes),
-        score_error=largest(expected.scores, found.scores),
-        mask_error=largest(expected.masks, found.masks),
+        matched=len(wanted),
+        box_error=errors.get("boxes", 0.0),
+        score_error=errors.get("scores", 0.0),
+        mask_error=max((errors.get(key, 0.0) for key in expected.extras), default=0.0),
         **details,
     )
 
@@ -110,12 +147,3 @@ def overlaps(box: Array, others: Array, offset: int = 0) -> tuple[Array, Array]:
     step = 4 * float(np.spacing(np.float32(np.abs(box).max())))
     slack = 2e-6 + step * (common.sum(1) + shared / union * (sides.sum() + other_sides.sum(1))) / union
     return shared / union, np.where(shared > 0, slack, 0)
-
-
-def _distance(expected: Rows, rows: Any, found: Rows, others: Array, tolerance: Tolerance) -> Array:
-    """How far apart the pairs are, in tolerances."""
-    boxes = expected.boxes[rows]
-    allowed = tolerance.box_px + tolerance.box_share * (boxes[..., 2:] - boxes[..., :2]).max(-1)
-    box = np.abs(boxes - found.boxes[others]).max(-1) / allowed
-    score = np.abs(expected.scores[rows] - found.scores[others]) / tolerance.score
-    return np.where(expected.labels[rows] == found.labels[others], np.maximum(box, score), np.inf)

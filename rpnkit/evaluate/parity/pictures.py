@@ -5,37 +5,46 @@ import io
 import numpy as np
 from PIL import Image, ImageOps
 
-from rpnkit.evaluate.parity.findings import ImageParity, Picture
-from rpnkit.evaluate.parity.matching import Array, Rows
-from rpnkit.evaluate.parity.references import Case
+from rpnkit.evaluate.data.tensor_files import Array
+from rpnkit.evaluate.parity.cases import Example
+from rpnkit.evaluate.parity.findings import DrawnBox, ImageParity, Picture
+from rpnkit.evaluate.parity.matching import Rows
 from rpnkit.spec import ModelSpec
 
 _LONGEST_SIDE = 720
-_BOXES = 25  # of each side's best; more would hide the picture
+_BOXES = 12  # of each side's best; more would hide the picture
 
 
-def picture(spec: ModelSpec, case: Case, image: int, found: Rows | None, parity: ImageParity) -> Picture:
-    photo, inputs = case.sample.photo, case.sample.inputs
-    if photo is not None:
-        (height, width), background = photo.shape[:2], Image.fromarray(photo)
-    elif spec.kind == "postprocessor":
-        height, width = inputs["image_sizes"][image].tolist()
-        logits = [inputs[f"objectness_{level}"][image] for level in range(spec.proposals.levels)]
-        background = _heat_map(logits, spec.proposals.strides, height, width)
+def picture(spec: ModelSpec, example: Example, found: Rows | None, parity: ImageParity) -> Picture:
+    if (photo := example.sample.photo) is not None:
+        (height, width), background, caption = photo.shape[:2], Image.fromarray(photo), ""
     else:
-        height, width = inputs["image_sizes"][image].tolist()
-        background = _stretched(inputs["images"][image, :, :height, :width].mean(0))
+        inputs = {name: array[0] for name, array in example.inputs.items()}
+        height, width = inputs["image_sizes"].tolist()
+        if "images" in inputs:
+            background, caption = _stretched(inputs["images"][:, :height, :width].mean(0)), "input"
+        else:
+            logits = [inputs[f"objectness_{level}"] for level in range(spec.proposals.levels)]
+            background, caption = _heat_map(logits, spec.proposals.strides, height, width), "objectness"
     background.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     jpeg = io.BytesIO()
     background.save(jpeg, "JPEG", quality=80)
     return Picture(
         image=parity,
-        caption="" if photo is not None else "objectness" if spec.kind == "postprocessor" else "input",
+        caption=caption,
         jpeg=jpeg.getvalue(),
         width=width,
         height=height,
-        expected=case.expected[image].boxes[:_BOXES].tolist(),
-        found=found.boxes[:_BOXES].tolist() if found else (),
+        expected=_best(example.answer.rows),
+        found=_best(found) if found else (),
+    )
+
+
+def _best(rows: Rows) -> tuple[DrawnBox, ...]:
+    best = rows[:_BOXES]
+    return tuple(
+        DrawnBox(box=box, score=score, label=label)
+        for box, score, label in zip(best.boxes.tolist(), best.scores.tolist(), best.labels.tolist(), strict=True)
     )
 
 

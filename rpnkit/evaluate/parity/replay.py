@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rpnkit.evaluate.parity.findings import Tolerance, describe
-from rpnkit.evaluate.parity.matching import Array, Rows, overlaps
+from rpnkit.evaluate.data.tensor_files import Array
+from rpnkit.evaluate.parity.findings import describe
+from rpnkit.evaluate.parity.matching import Rows, overlaps
+from rpnkit.evaluate.parity.tolerances import CONTRACT, box_limits
 from rpnkit.spec import ProposalSpec
-
-CONTRACT = Tolerance(name="exact", box_px=1e-3, score=1e-5)
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,12 @@ class Replay:
     def __post_init__(self) -> None:
         count = len(self.candidates.logits)
         self.scores = self.candidates.scores
+        self.limits = box_limits(self.output.boxes, CONTRACT)
         self.members = [np.flatnonzero(self.candidates.levels == level) for level in range(self.spec.levels)]
         self.corners = [self.candidates.boxes[members].T.copy() for members in self.members]
         self.room = np.full(self.spec.levels, self.spec.level_cap)
         self.waiting = ~self.candidates.reserve | self.any_tie_order
-        self.doomed, self.may_go = np.zeros(count, bool), np.zeros(count, bool)
+        self.suppressed, self.may_be_suppressed = np.zeros(count, bool), np.zeros(count, bool)
         self.rival, self.rival_iou = np.full(count, -1), np.zeros(count)  # the kept box that overlaps each one most
         self.tolerated = 0.0  # the largest IoU between two kept boxes
 
@@ -66,8 +67,8 @@ class Replay:
         for turn in turns:
             if len(self.kept) == self.spec.output_size:
                 break
-            if not self.doomed[turn].all() and (owed := self._take_turn(turn)) is not None:
-                return self._blame(owed)
+            if not self.suppressed[turn].all() and (absent := self._take_turn(turn)) is not None:
+                return self._blame(absent)
         return self._blame(None) if len(self.kept) < len(self.output) else None
 
     def _take_turn(self, turn: Array) -> int | None:
@@ -79,28 +80,28 @@ class Replay:
 
         def free(among: Array) -> Array:
             of = table.levels[among]
-            return among[self.waiting[among] & ~self.doomed[among] & (self.room[of] > 0) & (places[of] > 0)]
+            return among[self.waiting[among] & ~self.suppressed[among] & (self.room[of] > 0) & (places[of] > 0)]
 
         while (row := len(self.kept)) < min(len(self.output), self.spec.output_size):
-            near = turn[np.abs(lefts - self.output.boxes[row, 0]) <= CONTRACT.box_px]
+            near = turn[np.abs(lefts - self.output.boxes[row, 0]) <= self.limits[row]]
             if not len(same := self._same_as_next_row(free(near))):
                 break
             self._keep(int(same[0]))
             places[table.levels[same[0]]] -= 1
         if len(self.kept) == self.spec.output_size:
             return None
-        owed = free(turn[~self.may_go[turn]])
+        due = free(turn[~self.may_be_suppressed[turn]])
         spares = np.where(at_cut & self.any_tie_order, table.cut_spares, 0)
-        overdue = np.bincount(table.levels[owed], minlength=len(spares)) > spares
-        owed = owed[overdue[table.levels[owed]]]
-        return int(owed[0]) if len(owed) else None
+        overdue = np.bincount(table.levels[due], minlength=len(spares)) > spares
+        due = due[overdue[table.levels[due]]]
+        return int(due[0]) if len(due) else None
 
     def _same_as_next_row(self, among: Array) -> Array:
         row = len(self.kept)
         if row == len(self.output):
             return among[:0]
         among = among[np.abs(self.scores[among] - self.output.scores[row]) <= CONTRACT.score]
-        return among[np.abs(self.candidates.boxes[among] - self.output.boxes[row]).max(1) <= CONTRACT.box_px]
+        return among[np.abs(self.candidates.boxes[among] - self.output.boxes[row]).max(1) <= self.limits[row]]
 
     def _keep(self, index: int) -> None:
         table, threshold = self.candidates, self.spec.iou_threshold
@@ -113,59 +114,61 @@ class Replay:
         (left, top, right, bottom), box = self.corners[table.levels[index]], table.boxes[index]
         touching = (left < box[2] + 1) & (right > box[0] - 1) & (top < box[3] + 1) & (bottom > box[1] - 1)
         others = self.members[table.levels[index]][touching]
-        others = others[self.waiting[others] & ~self.doomed[others] & (table.logits[others] <= table.logits[index])]
+        others = others[self.waiting[others] & ~self.suppressed[others]]
+        others = others[table.logits[others] <= table.logits[index]]
         iou, slack = overlaps(table.boxes[index], table.boxes[others], self.spec.rules.iou_offset)
-        self.doomed[others] = iou > threshold + slack
-        self.may_go[others] |= iou > threshold - slack
+        self.suppressed[others] = iou > threshold + slack
+        self.may_be_suppressed[others] |= iou > threshold - slack
         closer = iou > self.rival_iou[others]
         self.rival[others[closer]], self.rival_iou[others[closer]] = index, iou[closer]
 
-    def _blame(self, owed: int | None) -> tuple[str, str]:
-        """Explain why the output's next row is not `owed`."""
+    def _blame(self, absent: int | None) -> tuple[str, str]:
+        """Explain why the output's next row is not `absent`."""
         row = len(self.kept)
-        if row < len(self.output) and (fault := self._fault_of_row(row, owed)):
+        if row < len(self.output) and (fault := self._fault_of_row(row, absent)):
             return fault
-        assert owed is not None
-        table, level = self.candidates, self.candidates.levels[owed]
-        rank = int(np.searchsorted(self.members[level], owed))
-        due = f"Row {row} should be {describe(table.boxes[owed], self.scores[owed])}, candidate {rank} of level {level}"
+        assert absent is not None
+        table, level = self.candidates, self.candidates.levels[absent]
+        rank = int(np.searchsorted(self.members[level], absent))
+        wanted = describe(table.boxes[absent], self.scores[absent])
+        due = f"Row {row} should be {wanted}, candidate {rank} of level {level}"
         if row == len(self.output):
             return "merge", f"{due}, but the output ends there. Is a cap or the top-k lower?"
-        if self._comes_later(owed):
+        if self._comes_later(absent):
             return "merge", f"{due}, which comes later in the output."
         if not any(map(self._comes_later, self.members[level][rank + 1 :])):
             return "candidates", f"{due}. The output has no more of that level. Is a top-k or a cap lower?"
-        if self.rival_iou[owed] > self.tolerated:
+        if self.rival_iou[absent] > self.tolerated:
             return "suppression", (
-                f"{due}. It is absent, though its IoU with row {self.kept.index(self.rival[owed])} is "
-                f"{self.rival_iou[owed]:.6f} and the threshold is {self.spec.nms_thresh:g}."
+                f"{due}. It is absent, though its IoU with row {self.kept.index(self.rival[absent])} is "
+                f"{self.rival_iou[absent]:.6f} and the threshold is {self.spec.nms_thresh:g}."
             )
-        return "candidates", f"{due}. It is absent, and no kept box suppresses it. Is the size test another?"
+        return "candidates", f"{due}. It is absent, and no kept box suppresses it. Check min_size and the size test."
 
-    def _fault_of_row(self, row: int, owed: int | None) -> tuple[str, str] | None:
+    def _fault_of_row(self, row: int, absent: int | None) -> tuple[str, str] | None:
         """What is wrong with that row itself, if it is not just a later candidate."""
         table, box, score = self.candidates, self.output.boxes[row], self.output.scores[row]
         given = f"Row {row} is {describe(box, score)}"
         same = self._same_as_next_row(np.flatnonzero(~table.reserve | self.any_tie_order))
         if not len(same):
-            if owed is not None and abs(self.scores[owed] - score) <= CONTRACT.score:
-                error = np.abs(table.boxes[owed] - box).max()
+            if absent is not None and abs(self.scores[absent] - score) <= CONTRACT.score:
+                error = np.abs(table.boxes[absent] - box).max()
                 return "candidates", (
-                    f"{given}, {error:.4g} px from {describe(table.boxes[owed], score)}. "
-                    "Are the anchors, the box weights or the pixel convention others?"
+                    f"{given}, {error:.4g} px from {describe(table.boxes[absent], score)}. "
+                    "Check that the anchors, box weights and pixel convention match the reference's."
                 )
             return "candidates", f"{given}, which is not among the reference's candidates."
         if not len(same := same[self.waiting[same]]):
             return "suppression", f"{given}, which repeats an earlier row."
-        if self.doomed[same].all():
+        if self.suppressed[same].all():
             return "suppression", (
                 f"{given}. It is kept, though its IoU with row {self.kept.index(self.rival[same[0]])} is "
                 f"{self.rival_iou[same[0]]:.6f} and the threshold is {self.spec.nms_thresh:g}."
             )
-        if owed is None:
+        if absent is None:
             return "merge", f"{given}, but the reference's caps end the output at {row} rows."
         return None
 
     def _comes_later(self, index: int) -> bool:
-        boxes = self.output.boxes[len(self.kept) :]
-        return bool((np.abs(boxes - self.candidates.boxes[index]).max(1) <= CONTRACT.box_px).any())
+        is_same = np.abs(self.output.boxes - self.candidates.boxes[index]).max(1) <= self.limits
+        return bool(is_same[len(self.kept) :].any())

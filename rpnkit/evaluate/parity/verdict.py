@@ -1,39 +1,79 @@
-"""From the differences on each image, and the stages' own checks, to pass or fail."""
+"""Comparing one run's images with their answers, and coming to pass or fail."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
-from rpnkit.evaluate.parity.findings import EXCUSES, Excuse, ImageParity, StageCheck, Tolerance
-from rpnkit.evaluate.parity.replay import CONTRACT
+import numpy as np
+
+from rpnkit.evaluate.parity.bias import Bias
+from rpnkit.evaluate.parity.cases import Example
+from rpnkit.evaluate.parity.exact import compare_proposals
+from rpnkit.evaluate.parity.findings import EXCUSES, Difference, Excuse, ImageParity, Kind, Tolerance
+from rpnkit.evaluate.parity.matching import Rows, match
+from rpnkit.evaluate.parity.near_misses import Selection
+from rpnkit.evaluate.parity.witness import Hearing
+from rpnkit.runtime.agreement import least_agreement, lost_objects
+from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import ModelSpec
+from rpnkit.spec.quantization import QuantizationSpec
 
-_COMPUTING_KEYS = {"preprocess", "proposals", "box_pooling", "detections", "mask_pooling"}
-_ONE_FLIP = 4  # the detections that one flipped proposal can change, which small sets need room for
 # Past these, an image lists only its first few differences, so that memory stays flat. The totals count them all.
 _LISTED_IN_ALL, _LISTED_PER_IMAGE, _LISTED_AT_LEAST = 20_000, 500, 3
-_UNPROVEN: tuple[Excuse, ...] = ("allowance",)
-_UNSEEN: tuple[Excuse, ...] = ("allowance", "drift")  # no cause shows in the outputs
+_LEAST_BUDGET = 0.5  # of harm, however few the images: one flipped proposal changes a few weak boxes
 
 
 @dataclass
 class Tally:
     """The images so far. Their excuses hold until `close` has seen the whole."""
 
+    reference: ModelSpec
     tolerance: Tolerance
+    any_tie_order: bool = False
     images: list[ImageParity] = field(default_factory=list)
     causes: Counter[Excuse | None] = field(default_factory=Counter)  # None counts the failures
+    kinds: Counter[Kind] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)  # of the run as a whole
+    bias: Bias = field(default_factory=Bias)
+    harm: float = 0.0
+    total_score: float = 0.0
     listed: int = 0
 
-    def add(self, image: ImageParity) -> None:
+    def add(self, example: Example, found: Rows | str) -> ImageParity:
+        """`found` is the model's result, or else what is malformed about it."""
+        image = _malformed(example, found) if isinstance(found, str) else self._compare(example, found)
         self.causes.update(difference.excuse for difference in image.differences)
-        ordered = sorted(image.differences, key=lambda d: (d.excuse is not None, d.excuse not in _UNSEEN))
+        self.kinds.update(difference.kind for difference in image.differences)
+        self.harm += image.harm
+        self.total_score += float(example.answer.rows.scores.sum())
+        ordered = sorted(image.differences, key=lambda d: (d.excuse is not None, d.excuse != "harmless"))
         listed = ordered[: _LISTED_PER_IMAGE if self.listed < _LISTED_IN_ALL else _LISTED_AT_LEAST]
         self.listed += len(listed)
         self.images.append(
             image.model_copy(update={"differences": tuple(listed), "unlisted": len(ordered) - len(listed)})
         )
+        return self.images[-1]
+
+    def _compare(self, example: Example, found: Rows) -> ImageParity:
+        answer, expected = example.answer, example.answer.rows
+        if answer.candidates is not None:
+            spec = self.reference.proposals
+            return compare_proposals(example.name, spec, answer.candidates, expected, found, self.any_tie_order)
+        tolerance = self._in_pixels_of(example)
+        partners = match(expected, found, tolerance)
+        self.bias.add(expected[partners >= 0], found[partners[partners >= 0]], tolerance)
+        all_match = len(expected) == len(found) == (partners >= 0).sum()
+        near_misses = None if all_match or answer.near_misses is None else answer.near_misses()
+        hearing = Hearing(Selection.of(self.reference), tolerance, expected, found, partners, near_misses)
+        return hearing.judge(example.name)
+
+    def _in_pixels_of(self, example: Example) -> Tolerance:
+        """Rounding happens in the network's pixels, and a photo's boxes are in its own."""
+        photo, recipe = example.sample.photo, self.reference.preprocess
+        if photo is None or recipe is None:
+            return self.tolerance
+        scale = np.divide(photo.shape[:2], resized_size(recipe, photo.shape[:2])).max()
+        return self.tolerance.model_copy(update={"box_px": self.tolerance.box_px * float(scale)})
 
     @property
     def expected(self) -> int:
@@ -43,86 +83,81 @@ class Tally:
     def matched(self) -> int:
         return sum(image.matched for image in self.images)
 
-    def close(self, settings_differ: bool, stage_diverges: bool) -> str:
-        """Withdraw the excuses that are not due, and give the verdict in a sentence or two."""
-        withdrawn, why = self._undue(settings_differ, stage_diverges)
-        if not any(self.causes[excuse] for excuse in withdrawn):
-            why = ""
-        self.causes[None] += sum(self.causes.pop(excuse, 0) for excuse in withdrawn)
-        self.images = [_without(image, withdrawn) for image in self.images]
-        counts = f"{self.matched:,} of {self.expected:,} boxes match on {len(self.images):,} image(s)"
-        if failing := sum(bool(image.failures) for image in self.images):
-            return f"{counts}; {self.causes[None]:,} difference(s) on {failing:,} of them have no excuse.{why}"
-        return f"{counts}; {excused:,} difference(s) are excused." if (excused := self.causes.total()) else f"{counts}."
+    @property
+    def failures(self) -> int:
+        return self.causes[None] + len(self.faults)
 
-    def _undue(self, settings_differ: bool, stage_diverges: bool) -> tuple[Collection[Excuse], str]:
-        if settings_differ or stage_diverges:
-            return (
-                EXCUSES,
-                f" Nothing is excused where {'the settings differ' if settings_differ else 'a stage diverges'}.",
-            )
-        if self.tolerance == CONTRACT:
+    def close(self, settings_differ: bool = False) -> str:
+        """Withdraw the excuses that the whole does not bear out, and give the verdict in a few sentences."""
+        withdrawn, why = self._excuses_to_withdraw()
+        if settings_differ:
+            withdrawn, why = EXCUSES, "Nothing is excused where the settings differ."
+        count = sum(self.causes.pop(excuse, 0) for excuse in withdrawn)
+        self.causes[None] += count
+        self.images = [_without(image, withdrawn) for image in self.images]
+        if bias := self.bias.fault():
+            self.faults.append(bias)
+        return " ".join([self._counts(), *([why] if count else []), *self.faults])
+
+    def _excuses_to_withdraw(self) -> tuple[Collection[Excuse], str]:
+        budget = max(self.tolerance.allowance * self.total_score, _LEAST_BUDGET)
+        if self.harm <= budget:
             return (), ""
-        if 2 * self.matched <= self.expected:
-            return EXCUSES, " Nothing is excused unless most boxes match."
-        allowance = max(int(self.tolerance.allowance * self.expected), min(_ONE_FLIP, self.expected // 10))
-        drift = max(int(self.tolerance.drift * self.expected), _ONE_FLIP)
-        if sum(self.causes[excuse] for excuse in _UNSEEN) > drift:
-            return _UNSEEN, f" At {self.tolerance.name}, drift may change {drift:,}."
-        if (lost := sum(image.lost for image in self.images)) > self.tolerance.lost * self.expected:
-            return _UNPROVEN, f" One side lacks {lost:,} confident object(s) altogether."
-        if self.causes["allowance"] > allowance:
-            return _UNPROVEN, f" At {self.tolerance.name}, {allowance:,} may differ with no cause seen."
-        return (), ""
+        return ["harmless"], f"The scores of those with no witness sum to {self.harm:.3g}; {budget:.2g} is harmless."
+
+    def _counts(self) -> str:
+        """The reference's boxes are the matched, the missing and the changed. Each difference is counted once."""
+        matches = f"{self.matched:,} of {self.expected:,} boxes match on {len(self.images):,} image(s)"
+        if not (total := self.kinds.total()):
+            return f"{matches}."
+        words = {"missing": "missing", "changed": "changed", "extra": "extra", "reordered": "reordered"}
+        words["fault"] = "image(s) with a faulty output"
+        kinds = ", ".join(f"{self.kinds[kind]:,} {word}" for kind, word in words.items() if self.kinds[kind])
+        harmless, failing = self.causes["harmless"], self.causes[None]
+        outcomes = {"have a witness": total - harmless - failing, "are harmless": harmless, "have no excuse": failing}
+        shares = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items() if count)
+        return f"{matches}; {kinds}. Of those {total:,} difference(s), {shares}."
+
+
+@dataclass(kw_only=True)
+class LossyTally(Tally):
+    """A quantised model keeps only most of the confident objects, so those are all that is counted."""
+
+    record: QuantizationSpec
+
+    def _compare(self, example: Example, found: Rows) -> ImageParity:
+        expected, rule = example.answer.rows, self.record.rule
+        confident = int((expected.scores > rule.min_score).sum())
+        lost = lost_objects(expected, found, rule)
+        differences = tuple(
+            expected.difference(row, "missing", "The model has no box like it.", "lossy") for row in lost
+        )
+        return ImageParity(
+            name=example.name,
+            expected=confident,
+            found=len(found),
+            matched=confident - len(lost),
+            differences=differences,
+        )
+
+    def _excuses_to_withdraw(self) -> tuple[Collection[Excuse], str]:
+        least = least_agreement(self.record, self.expected)
+        if self.matched >= least * self.expected:
+            return (), ""
+        return ["lossy"], f"By what was measured when it was quantised, it must keep {least:.1%}."
+
+    def _counts(self) -> str:
+        kept = f"{self.matched:,} of {self.expected:,} confident objects are kept on {len(self.images):,} image(s)"
+        return f"Lossy: {kept}. Their boxes, scores and masks are not the reference's."
+
+
+def _malformed(example: Example, fault: str) -> ImageParity:
+    expected = example.answer.rows
+    differences = [Difference(kind="fault", reason=f"The model's output {fault}")]
+    differences += [expected.difference(row, "missing", "The output is malformed.") for row in range(len(expected))]
+    return ImageParity(name=example.name, expected=len(expected), found=0, differences=differences, stage="output")
 
 
 def _without(image: ImageParity, excuses: Collection[Excuse]) -> ImageParity:
     differences = (d.model_copy(update={"excuse": None}) if d.excuse in excuses else d for d in image.differences)
     return image.model_copy(update={"differences": tuple(differences)})
-
-
-def proposal_stages(images: Sequence[ImageParity]) -> list[StageCheck]:
-    """A post-processor's three stages, and the form of its output. The replay of an image stops at its first fault."""
-    measured: dict[str, tuple[float | None, float | None, str]] = {
-        "candidates": (max(image.box_error for image in images), CONTRACT.box_px, "px"),
-        "suppression": (None, None, ""),
-        "merge": (max(image.score_error for image in images), CONTRACT.score, "in score"),
-        "output": (None, None, ""),
-    }
-    stages = []
-    for name, (error, tolerance, unit) in measured.items():
-        if broken := [image for image in images if image.stage == name]:
-            detail = f"On {broken[0].name}. {broken[0].failures[0].reason}"
-            stages.append(StageCheck(name=name, status="diverges", detail=detail))
-        elif any(image.failures for image in images):
-            stages.append(StageCheck(name=name, status="not run", detail="The check stopped at a fault elsewhere."))
-        else:
-            stages.append(StageCheck(name=name, status="agrees", error=error, tolerance=tolerance, unit=unit))
-    return stages
-
-
-def worst_stages(so_far: Sequence[StageCheck], image: str, stages: Sequence[StageCheck]) -> list[StageCheck]:
-    """Each stage's worst result, once that image's `stages` are added."""
-    named = [
-        stage.replace(detail=f"On {image}. {stage.detail}".strip()) if stage.status == "diverges" else stage
-        for stage in stages
-    ]
-    worst = {
-        stage.name: stage for stage in sorted([*so_far, *named], key=lambda s: (s.status == "diverges", s.error or 0))
-    }
-    return [worst[name] for name in dict.fromkeys(stage.name for stage in [*stages, *so_far])]
-
-
-def spec_differences(model: ModelSpec, reference: ModelSpec) -> list[str]:
-    """A sentence for each setting that could change a box."""
-    theirs, ours = (spec.model_dump(mode="json", include=_COMPUTING_KEYS) for spec in (model, reference))
-    return list(_differing("", theirs, ours))
-
-
-def _differing(key: str, theirs: Any, ours: Any) -> Iterator[str]:
-    if isinstance(theirs, dict) and isinstance(ours, dict):
-        for name in theirs:
-            yield from _differing(f"{key}.{name}".lstrip("."), theirs[name], ours[name])
-    elif theirs != ours:
-        theirs, ours = ("set" if isinstance(value, dict) else value for value in (theirs, ours))
-        yield f"{key} is {theirs} in the model and {ours} in the reference."

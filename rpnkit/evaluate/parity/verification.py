@@ -1,221 +1,261 @@
 """`verify`: run the file that ships on the reference's cases, and come to a verdict."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save
 
-from rpnkit.evaluate.parity.exact import compare_proposals
-from rpnkit.evaluate.parity.findings import Difference, Excuse, ImageParity, Parity, StageCheck, Tolerance
-from rpnkit.evaluate.parity.instrumented import instrumented
-from rpnkit.evaluate.parity.matching import Array, Rows, malformation
+from rpnkit.errors import InputError
+from rpnkit.evaluate.data.tensor_files import Array
+from rpnkit.evaluate.parity.batches import run_at_size, run_batch
+from rpnkit.evaluate.parity.cases import Case, Example, Reference, refuse_empty
+from rpnkit.evaluate.parity.exact import proposal_stages
+from rpnkit.evaluate.parity.findings import Parity, Rerun, StageCheck, Tolerance, assumption_clause
+from rpnkit.evaluate.parity.instrumented import instrumented, tensors_of
+from rpnkit.evaluate.parity.matching import Rows
+from rpnkit.evaluate.parity.pasting import check_pasting
 from rpnkit.evaluate.parity.pictures import picture
-from rpnkit.evaluate.parity.references import Case, Reference, refuse_empty
-from rpnkit.evaluate.parity.replay import CONTRACT
-from rpnkit.evaluate.parity.tolerant import TOLERANCES, Selection, compare_detections
-from rpnkit.evaluate.parity.verdict import Tally, proposal_stages, spec_differences, worst_stages
+from rpnkit.evaluate.parity.settings import class_fault, class_notes, spec_differences
+from rpnkit.evaluate.parity.tolerances import CONTRACT, Rounding, tolerance_for
+from rpnkit.evaluate.parity.verdict import LossyTally, Tally
 from rpnkit.files import StrPath, write_file
-from rpnkit.frameworks.source import Source
-from rpnkit.runtime import Model
+from rpnkit.runtime import Model, load
 
-if TYPE_CHECKING:
-    from rpnkit.evaluate.parity.diagnosis import Diagnosis
-
-WORST = 3  # how many images are drawn and dumped, and how many that diverge are diagnosed
+WORST = 3  # how many images are diagnosed, drawn and dumped
+RERUN_IMAGES = 24  # the first so many run again at each other batch size, and through the file's own bodies
 Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
-
-@dataclass(frozen=True)
-class _Outcome:
-    number: int
-    case: Case
-    image: int  # within the case's batch
-    found: Rows | None
-    parity: ImageParity
+_FORMAT_1_NOTE = (
+    "This saved reference is of format 1, which holds no near misses and no pasted masks. So pasting was not checked, "
+    "and most differences could be weighed only by their harm. Save it again for the full check."
+)
 
 
 def verify(
     path: StrPath,
     model: Model,
     reference: Reference,
-    batch_size: int | None = None,
+    batch_sizes: Iterable[int] | int | None = (),
     dump: StrPath | None = None,
     threads: int | None = None,
     track: Track = lambda items, description, total: items,
 ) -> Parity:
-    """Compare `model`, loaded from `path`, with `reference`.
+    """Compare `model`, loaded from `path`, with `reference`: at batch 1, at batch 2, and at each of `batch_sizes`.
 
-    Photos run `batch_size` at a time. The folder `dump` gets the worst images' tensors. `track` shows progress.
+    The folder `dump` gets the worst images' tensors. `track` shows progress.
     """
-    tally, worst = Tally(tolerance_of(model)), list[_Outcome]()
-    source, notes = _diagnosable(model, reference)
-    cases = track(reference.cases, "Verifying", reference.count)
-    with instrumented(path, model, threads) if source or dump else nullcontext(model) as copy:
-        inside = _Inside(copy, source)
-        for number, (case, image, found) in enumerate(_run(model, cases, model.batch_size(batch_size))):
-            parity = _compare(model, reference, case, image, found)
-            outcome = _Outcome(number, case, image, found if isinstance(found, Rows) else None, parity)
-            if parity.unexplained:
-                outcome = inside.diagnose(outcome)
-            tally.add(outcome.parity)
-            worst = sorted([*worst, outcome], key=lambda o: o.parity.badness, reverse=True)[:WORST]
-        refuse_empty(tally.expected, len(tally.images))
-        worst = [outcome for outcome in worst if outcome.parity.differences] or worst[:1]
-        for outcome in worst:
-            inside.diagnose(outcome)
-        if dump is not None:
-            for rank, outcome in enumerate(worst):
-                _dump(Path(dump), rank, outcome, inside.tensors(outcome))
-    stages = proposal_stages(tally.images) if model.spec.kind == "postprocessor" else inside.stages
-    diverging = next((stage.name for stage in stages if stage.status == "diverges"), None)
-    changed = spec_differences(model.spec, reference.spec)
-    verdict = tally.close(settings_differ=bool(changed), stage_diverges=diverging is not None)
-    if (passed := not tally.causes[None]) and (changed or diverging):
-        notes.append("The model differs from the reference, though not in its results on this data. Try more data.")
-    return Parity(
-        passed=passed,
-        verdict=verdict,
-        reference=reference.description,
-        tolerance=tally.tolerance,
-        first_divergence=diverging,
-        stages=tuple(stages),
-        spec_differences=tuple(changed),
-        notes=tuple(notes if passed or diverging or changed else notes + inside.doubts[:1]),
-        expected=tally.expected,
-        matched=tally.matched,
-        excused={excuse: count for excuse, count in tally.causes.items() if excuse},
-        failures=tally.causes[None],
-        images=tuple(tally.images),
-        pictures=tuple(picture(model.spec, o.case, o.image, o.found, tally.images[o.number]) for o in worst),
-    )
+    wanted = [batch_sizes] if isinstance(batch_sizes, int) else batch_sizes or ()
+    sizes = sorted({1, min(2, model.max_batch or 2), *map(model.batch_size, wanted)})
+    cases = iter(track(reference.cases, "Verifying", reference.count))
+    if (first := next(cases, None)) is None:
+        raise InputError("The reference holds no images. Save it again.")
+    job = _Verification(path, reference, first.rounding, threads)
+    main = job.run_all(model, chain([first], cases))
+    reruns = list(job.rerun_all(model, sizes, track))
+    stages = job.check_stages(model, main, dump)
+    return job.conclude(model, main, reruns, stages, sizes)
 
 
-def tolerance_of(model: Model) -> Tolerance:
-    if model.spec.kind == "postprocessor":
-        return CONTRACT
-    # On a GPU, both ONNX Runtime and TensorRT run float32 convolutions as TF32.
-    return TOLERANCES["tf32" if model.spec.precision == "fp32" and model.device != "cpu" else model.spec.precision]
+@dataclass(frozen=True)
+class _Outcome:
+    example: Example
+    found: Rows | str
+    tally: Tally
+    number: int  # in the tally's images
 
-
-def _loses_tie_order(model: Model) -> bool:
-    return model.device != "cpu" and model.lowering != "fused"
-
-
-def _diagnosable(model: Model, reference: Reference) -> tuple[Source | None, list[str]]:
-    """The source that the stages can be compared with, or a note on why there is none."""
-    if model.spec.kind == "postprocessor":
-        return None, []  # the replay of its outputs names the stage
-    if model.backend != "onnxruntime":
-        return None, ["The stages were not diagnosed: an engine hides them. Verify its ONNX file for that."]
-    if reference.source is None:
-        return None, ["The stages were not diagnosed: that needs --reference SOURCE, not a saved reference."]
-    return reference.source, []
-
-
-def _run(model: Model, cases: Iterable[Case], batch_size: int) -> Iterator[tuple[Case, int, Rows | str]]:
-    """Each image's boxes, or else what is malformed about them."""
-    for are_tensors, group in groupby(cases, lambda case: case.sample.photo is None):
-        while chunk := list(islice(group, 1 if are_tensors else batch_size)):
-            yield from _run_tensors(model, chunk[0]) if are_tensors else _run_photos(model, chunk)
-
-
-def _run_tensors(model: Model, case: Case) -> Iterator[tuple[Case, int, Rows | str]]:
-    size = model.max_batch or len(case.expected)
-    for start in range(0, len(case.expected), size):
-        outputs = model.infer({name: array[start : start + size] for name, array in case.sample.inputs.items()})
-        for row, image in enumerate(range(len(case.expected))[start : start + size]):
-            yield case, image, malformation(outputs, row) or Rows.from_outputs(outputs, row)
-
-
-def _run_photos(model: Model, cases: list[Case]) -> Iterator[tuple[Case, int, Rows | str]]:
-    found: dict[int, Rows | str] = {}
-    for batch in model.preprocess([np.asarray(case.sample.photo) for case in cases]):
-        outputs = model.infer(batch.inputs)
-        for row, detections in enumerate(model.postprocess(batch, outputs)):
-            found[batch.positions[row]] = malformation(outputs, row) or Rows.from_detections(detections)
-    yield from ((case, 0, found[position]) for position, case in enumerate(cases))
-
-
-def _compare(model: Model, reference: Reference, case: Case, image: int, found: Rows | str) -> ImageParity:
-    name = case.sample.name + (f"[{image}]" if len(case.expected) > 1 else "")
-    expected = case.expected[image]
-    if isinstance(found, str):
-        fault = Difference(kind="fault", reason=f"The model's output {found}")
-        return ImageParity(name=name, expected=len(expected), found=0, differences=(fault,), stage="output")
-    if model.spec.kind == "postprocessor":
-        spec, candidates = reference.spec.proposals, case.candidates[image]
-        return compare_proposals(name, spec, candidates, expected, found, _loses_tie_order(model))
-    return compare_detections(name, Selection.of(reference.spec), expected, found, tolerance_of(model))
+    @property
+    def badness(self) -> tuple[float, ...]:
+        return self.tally.images[self.number].badness
 
 
 @dataclass
-class _Inside:
-    """What the instrumented `copy` shows, beside `source` if there is one."""
+class _Verification:
+    path: StrPath
+    reference: Reference
+    rounding: Rounding | None
+    threads: int | None
+    first_examples: list[Example] = field(default_factory=list)
+    ran_singly: bool = True  # whether the main run was all at batch 1
+    worst: list[_Outcome] = field(default_factory=list)
+    pasting: list[StageCheck] = field(default_factory=list)
 
-    copy: Model
-    source: Source | None
-    stages: list[StageCheck] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # why stages that all agree did not account for an image
-    seen: set[int] = field(default_factory=set)
-    diverged: int = 0
+    def run_all(self, model: Model, cases: Iterable[Case]) -> Tally:
+        """Each photo alone, and each file of tensors as the batch that it is."""
+        tally = self._new_tally(model)
+        for case in cases:
+            examples, size = case.examples, model.max_batch or len(case.answers)
+            for batch in (examples[start : start + size] for start in range(0, len(examples), size)):
+                self.ran_singly &= len(batch) == 1
+                for example, found in zip(batch, run_batch(model, batch), strict=True):
+                    self._add(tally, example, found)
+                    self._check_pasting(model, example)
+                    self._keep_for_reruns(example)
+        refuse_empty(tally.expected, len(tally.images))
+        return tally
 
-    def diagnose(self, outcome: _Outcome) -> _Outcome:
-        """`outcome`, with its differences put down to drift if the stages show that."""
-        if self.source is None or outcome.number in self.seen or self.diverged == WORST:
-            return outcome
-        self.seen.add(outcome.number)
-        diagnosis = self._diagnosis(self.source, outcome)
-        stages = diagnosis.run()
-        self.stages = worst_stages(self.stages, outcome.parity.name, stages)
-        self.diverged += any(stage.status == "diverges" for stage in stages)
-        if not outcome.parity.unexplained or any(stage.status != "agrees" for stage in stages):
-            return outcome
-        if doubt := diagnosis.doubt(outcome.case.expected[outcome.image], outcome.found):
-            self.doubts.append(f"Every stage agrees on {outcome.parity.name}, but {doubt}")
-            return outcome
-        if diagnosis.is_flat():
-            return _excused(outcome, "tie", "The image has flat parts, where many anchors have the same logit.")
-        return _excused(outcome, "drift", "Every stage agrees on this image.")
+    def _keep_for_reruns(self, example: Example) -> None:
+        """Images with no boxes prove little, so they give way to later ones."""
+        self.first_examples.append(example)
+        self.first_examples.sort(key=lambda kept: not len(kept.answer.rows))
+        del self.first_examples[RERUN_IMAGES:]
 
-    def tensors(self, outcome: _Outcome) -> dict[str, Mapping[str, Array]]:
-        if self.source is None:
-            return {"model": self._deployed(outcome)}
-        diagnosis = self._diagnosis(self.source, outcome)
-        diagnosis.run()
-        return {"model": diagnosis.deployed, "reference": diagnosis.ours}
+    def _add(self, tally: Tally, example: Example, found: Rows | str, failures_only: bool = False) -> None:
+        if tally.add(example, found).failures or not failures_only:
+            outcomes = [*self.worst, _Outcome(example, found, tally, len(tally.images) - 1)]
+            self.worst = sorted(outcomes, key=lambda outcome: outcome.badness, reverse=True)[:WORST]
 
-    def _diagnosis(self, source: Source, outcome: _Outcome) -> "Diagnosis":
-        from rpnkit.evaluate.parity.diagnosis import Diagnosis
+    def _check_pasting(self, model: Model, example: Example) -> None:
+        photo, answer = example.sample.photo, example.answer
+        if photo is not None and answer.outlines is not None and "masks" in model.spec.extra_outputs:
+            check = check_pasting(model.spec, (photo.shape[0], photo.shape[1]), answer.rows, answer.outlines)
+            self.pasting = _worst_stages(self.pasting, example.name, [check])
 
-        copy, photo = self.copy, outcome.case.sample.photo
-        return Diagnosis(source, photo, self._deployed(outcome), tolerance_of(copy), _loses_tie_order(copy))
+    def rerun_all(self, model: Model, sizes: Sequence[int], track: Track) -> Iterator[Rerun]:
+        others = [size for size in sizes if size > 1 or not self.ran_singly]
+        for size in track(others, "Verifying other batch sizes", len(others)):
+            yield self._rerun(model, size)
+        if model.bodies not in (None, model.spec.target):
+            # A stock runtime runs the bodies that the file calls, and `load` put this device's own in their place.
+            with load(self.path, "cpu", self.threads, bodies=model.spec.target) as as_written:
+                for size in track((1, 2), "Verifying the file's own bodies", 2):
+                    yield self._rerun(as_written, size, model.spec.target)
 
-    def _deployed(self, outcome: _Outcome) -> dict[str, Array]:
-        sample = outcome.case.sample
-        if sample.photo is None:
-            inputs = {name: array[outcome.image, None] for name, array in sample.inputs.items()}
-        else:
-            inputs = self.copy.preprocess([sample.photo])[0].inputs
-        return inputs | self.copy.infer(inputs)
+    def _rerun(self, model: Model, size: int, bodies: str | None = None) -> Rerun:
+        tally = self._new_tally(model)
+        shows_more = not any(outcome.badness[0] for outcome in self.worst)
+        try:
+            for example, found in run_at_size(model, self.first_examples, size):
+                if shows_more:
+                    self._add(tally, example, found, failures_only=True)
+                else:
+                    tally.add(example, found)
+        except InputError as error:
+            return Rerun(batch=size, bodies=bodies, passed=False, verdict=f"The model does not run. {error}")
+        verdict = tally.close()
+        failing = sorted((image for image in tally.images if image.failures), key=lambda image: image.badness)
+        return Rerun(batch=size, bodies=bodies, passed=not tally.failures, verdict=verdict, failing=failing[-WORST:])
+
+    def _new_tally(self, model: Model) -> Tally:
+        tolerance, any_tie_order = self._tolerance(model), not model.traits.keeps_tie_order
+        if record := model.spec.quantization:
+            return LossyTally(self.reference.spec, tolerance, any_tie_order, record=record)
+        return Tally(self.reference.spec, tolerance, any_tie_order)
+
+    def _tolerance(self, model: Model) -> Tolerance:
+        if model.spec.quantization:
+            return Tolerance(name="lossy", box_px=0, score=model.spec.quantization.rule.max_score_change)
+        return tolerance_for(model.traits.arithmetic, self.rounding) if model.spec.steps_of("network") else CONTRACT
+
+    def check_stages(self, model: Model, main: Tally, dump: StrPath | None) -> list[StageCheck]:
+        """Look inside the model on its worst images, where that is possible."""
+        self.worst = [o for o in self.worst if o.tally.images[o.number].differences] or self.worst[:1]
+        has_networks = bool(model.spec.steps_of("network"))
+        source = self.reference.source if has_networks and model.traits.can_instrument else None
+        stages = [] if has_networks else proposal_stages(main.images)
+        if source is None and dump is None:
+            return stages + self.pasting
+        with instrumented(self.path, model, self.threads) as copy:
+            for rank, example in enumerate(outcome.example for outcome in self.worst):
+                sides = {"model": tensors_of(copy, example), "expected": example.answer.rows.arrays()}
+                if source is not None:
+                    from rpnkit.evaluate.parity.diagnosis import Diagnosis
+
+                    tolerance = None if model.spec.quantization else main.tolerance
+                    diagnosis = Diagnosis(source, example.sample.photo, sides["model"], tolerance, main.any_tie_order)
+                    stages = _worst_stages(stages, example.name, diagnosis.run())
+                    sides["reference"] = diagnosis.computed
+                if dump is not None:
+                    _dump(Path(dump), rank, example.name, sides)
+        return stages + self.pasting
+
+    def conclude(
+        self, model: Model, main: Tally, reruns: list[Rerun], stages: list[StageCheck], sizes: Sequence[int]
+    ) -> Parity:
+        changed = spec_differences(model.spec, self.reference.spec)
+        diverging = next((stage.name for stage in stages if stage.status == "diverges"), None)
+        sentences = [main.close(settings_differ=bool(changed))]
+        faults = [class_fault(model.spec, self.reference.spec)]
+        if diverging:
+            faults.append(f"The stage {diverging} diverges.")
+        if not main.failures:  # otherwise the reruns only repeat that failure
+            faults += [f"{rerun.title}: {rerun.verdict}" for rerun in reruns if not rerun.passed][:1]
+        sentences += filter(None, faults)
+        main.faults += filter(None, faults)
+        notes = self._notes(model)
+        if not main.failures:
+            sentences.append(f"Verified at batch {_listed(sizes)}.")
+            if changed:
+                sentences.append(f"{len(changed)} setting(s) differ from the reference's.")
+                notes.append("The model differs from the reference, though not in its results here. Try more data.")
+            if self.reference.spec.assumed:
+                sentences.append(assumption_clause(self.reference.spec.assumed))
+        return Parity(
+            passed=not main.failures,
+            verdict=" ".join(sentences),
+            reference=self.reference.description,
+            tolerance=main.tolerance,
+            first_divergence=diverging,
+            stages=tuple(stages),
+            spec_differences=tuple(changed),
+            notes=tuple(notes),
+            expected=main.expected,
+            matched=main.matched,
+            excused={excuse: count for excuse, count in main.causes.items() if excuse},
+            failures=main.failures,
+            images=tuple(main.images),
+            kinds=dict(main.kinds),
+            faults=tuple(main.faults),
+            assumed=self.reference.spec.assumed,
+            batch_sizes=tuple(sizes),
+            reruns=tuple(reruns),
+            pictures=tuple(
+                picture(model.spec, o.example, o.found if isinstance(o.found, Rows) else None, o.tally.images[o.number])
+                for o in self.worst
+            ),
+        )
+
+    def _notes(self, model: Model) -> list[str]:
+        notes = class_notes(model.spec, self.reference.spec)
+        if model.spec.quantization:
+            notes.append(model.spec.quantization.summary())
+        if not model.spec.steps_of("network"):
+            return notes  # the replay of a post-processor's outputs names the stage
+        if self.rounding is None:
+            notes.append(_FORMAT_1_NOTE)
+        elif self.rounding.roughness > 1:
+            notes.append(f"The limits are {self.rounding.roughness:g} times the usual, as the reference rounds worse.")
+        if not model.traits.can_instrument:
+            notes.append("The stages were not diagnosed: an engine hides them. Verify its ONNX file for that.")
+        elif self.reference.source is None:
+            notes.append("The stages were not diagnosed: that needs --reference SOURCE, not a saved reference.")
+        return notes
 
 
-def _excused(outcome: _Outcome, excuse: Excuse, cause: str) -> _Outcome:
-    """With that excuse for the differences whose cause was not seen."""
-    differences = [
-        d.replace(excuse=excuse, reason=f"{d.reason} {cause}") if d.excuse == "allowance" else d
-        for d in outcome.parity.differences
+def _listed(sizes: Sequence[int]) -> str:
+    *first, last = map(str, sizes)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _worst_stages(so_far: Sequence[StageCheck], image: str, stages: Sequence[StageCheck]) -> list[StageCheck]:
+    """Each stage's worst result, once that image's `stages` are added."""
+
+    def badness(stage: StageCheck) -> tuple[int, float]:
+        return ("agrees", "not run", "diverges").index(stage.status), (stage.error or 0) / (stage.tolerance or 1)
+
+    named = [
+        stage.replace(detail=f"On {image}. {stage.detail}".strip()) if stage.status == "diverges" else stage
+        for stage in stages
     ]
-    return replace(outcome, parity=outcome.parity.model_copy(update={"differences": tuple(differences), "lost": 0}))
+    worst = {stage.name: stage for stage in sorted([*so_far, *named], key=badness)}
+    return [worst[name] for name in dict.fromkeys(stage.name for stage in [*stages, *so_far])]
 
 
-def _dump(folder: Path, rank: int, outcome: _Outcome, sides: dict[str, Mapping[str, Array]]) -> None:
-    sides = sides | {"expected": outcome.case.expected[outcome.image].arrays()}
+def _dump(folder: Path, rank: int, name: str, sides: Mapping[str, Mapping[str, Array]]) -> None:
     tensors = {f"{side}.{key}": np.ascontiguousarray(a) for side, arrays in sides.items() for key, a in arrays.items()}
-    stem = re.sub(r"[^\w-]+", "_", outcome.parity.name)[-50:]
+    stem = re.sub(r"[^\w-]+", "_", name)[-50:]
     write_file(folder / f"{rank}-{stem}.dump.safetensors", save(tensors, {"format_version": "1"}))

@@ -11,7 +11,7 @@ from rpnkit.spec import METADATA_KEY
 
 
 def taken(rows, order):
-    return Rows(**{name: array[order] for name, array in rows.arrays().items()})
+    return rows[order]
 
 
 def changed(rows, name, row, by):

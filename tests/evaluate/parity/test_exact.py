@@ -8,7 +8,7 @@ from rpnkit.evaluate.parity.exact import compare_proposals
 from rpnkit.evaluate.parity.expectations import expect_proposals
 from rpnkit.evaluate.parity.matching import Rows, malformation
 from rpnkit.evaluate.parity.replay import Candidates, Replay
-from rpnkit.spec import DIALECTS
+from rpnkit.spec import DIALECTS, ModelSpec
 from support.cases import HARD_KINDS, SAMPLE, hard_case, read_case, small_spec
 from tests.evaluate.parity.tampering import WRONG_ROWS, changed, taken
 
@@ -128,6 +128,7 @@ def test_errors_within_the_contract_pass_and_are_measured():
 def test_malformed_outputs_are_named(name, place, value, words):
     shapes = {"boxes": (1, 4, 4), "scores": (1, 4), "labels": (1, 4), "masks": (1, 4, 2, 2)}
     outputs = {key: np.zeros(shape) for key, shape in shapes.items()} | {"counts": np.array([2])}
-    assert malformation(outputs, 0) is None
+    spec = ModelSpec.of_postprocessor(small_spec())
+    assert malformation(spec, outputs, 0) is None
     outputs[name][place] = value
-    assert words in malformation(outputs, 0)
+    assert words in malformation(spec, outputs, 0)

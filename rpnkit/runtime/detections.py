@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
+from rpnkit.runtime.keypoints import KeypointRule, Keypoints, decode_in_photo
 from rpnkit.runtime.masks.decoder import PastedMasks
 from rpnkit.runtime.masks.pasting import PasteRule, paste
+from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import ModelSpec
 
 
@@ -27,12 +29,17 @@ def _pasted_masks(found: "Detections") -> PastedMasks:
     return PastedMasks(paste(found.extras["masks"], found.boxes, found.photo_size, found.mask_paste), found.photo_size)
 
 
-_DECODERS: dict[str, Callable[["Detections"], Decoded]] = {"masks": _pasted_masks}
+def _keypoints(found: "Detections") -> Keypoints:
+    resized = found.resized_size or found.photo_size
+    return decode_in_photo(found.extras["keypoints"], found.boxes, found.photo_size, resized, found.keypoint_rule)
+
+
+_DECODERS: dict[str, Callable[["Detections"], Decoded]] = {"masks": _pasted_masks, "keypoints": _keypoints}
 
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """One photo's detections, best first. Masks stay small until a method pastes them, as the framework does."""
+    """One photo's detections, best first. Masks and keypoints are decoded on first use, as the framework does it."""
 
     boxes: NDArray[np.float32]  # [n, 4]: x1, y1, x2, y2 in the photo's pixels
     scores: NDArray[np.float32]  # [n]
@@ -41,6 +48,9 @@ class Detections:
     extras: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # by name: a map inside each box
     mask_paste: PasteRule = "resize"
     names: list[str] | None = None  # [n]: each one's class name, if the model has them
+    resized_size: tuple[int, int] | None = None  # of the photo as the network saw it; None is `photo_size`
+    keypoint_rule: KeypointRule = "visible"
+    pixel_offset: int = 0  # a side is x2 - x1 + this
     _decoded: dict[str, Decoded] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -56,6 +66,9 @@ class Detections:
             extras={name: rows[name] for name in spec.extra_outputs},
             mask_paste=rules.mask_paste if rules else "resize",
             names=_class_names(spec, labels),
+            resized_size=resized_size(spec.preprocess, photo_size) if spec.preprocess else None,
+            keypoint_rule=rules.keypoint_rule if rules else "visible",
+            pixel_offset=spec.proposals.rules.pixel_offset if spec.detections else 0,
         )
 
     def __len__(self) -> int:
@@ -92,9 +105,30 @@ class Detections:
         self._decoded[name] = _DECODERS[name](self)
         return self._decoded[name]
 
+    def coco_boxes(self) -> NDArray[np.float64]:
+        """[n, 4]: x, y, width and height, as in the framework's own COCO results."""
+        boxes = self.boxes.astype(np.float64)
+        boxes[:, 2:] += self.pixel_offset - boxes[:, :2]
+        return boxes
+
     def coco_fields(self, index: int) -> dict[str, Any]:
         """What the extra outputs add to that detection's row in COCO results, such as `segmentation`."""
-        return {key: value for name in self.extras for key, value in self.decoded(name).coco_fields(index).items()}
+        parts = (self.decoded(name).coco_fields(index) for name in {**self.extras, **self._decoded})
+        return {key: value for part in parts for key, value in part.items()}
+
+    def has(self, name: str) -> bool:
+        """Whether there is such an extra output."""
+        return name in self.extras or name in self._decoded
+
+    @property
+    def keypoints(self) -> NDArray[np.float32] | None:
+        """[n, K, 3]: x and y in the photo's pixels, then 1 (torchvision) or a score (detectron2)."""
+        return cast(Keypoints, self.decoded("keypoints")).points if self.has("keypoints") else None
+
+    @property
+    def keypoint_scores(self) -> NDArray[np.float32] | None:
+        """[n, K]: a logit (torchvision) or that score (detectron2)."""
+        return cast(Keypoints, self.decoded("keypoints")).scores if self.has("keypoints") else None
 
     @property
     def box_masks(self) -> NDArray[np.float32] | None:

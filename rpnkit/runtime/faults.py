@@ -7,7 +7,7 @@ import re
 _LASTING_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.EPERM, errno.EINVAL)
 # OpenCV, ONNX Runtime, CUDA, Pillow and Python's threads have no type for it, only these words.
 _OUT_OF_MEMORY = re.compile(
-    r"out.of.memory|insufficient memory|failed to allocate|alloc_failed|bad.alloc|memory.?allocation"
+    r"out.of.memory|insufficient memory|failed to allocate|allocate memory|alloc_failed|bad.alloc|memory.?allocation"
     r"|smaller than requested bytes|decoder error -9|can't start new thread",
     re.IGNORECASE,
 )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rpnkit.errors import InputError, unknown_name
 from rpnkit.runtime.backends import dlpack
 from rpnkit.runtime.backends.runner import Feeds, Runner
-from rpnkit.runtime.preprocessing import check_image_size, network_size
+from rpnkit.runtime.preprocessing import check_image_size, network_size, recipe_of
 from rpnkit.spec import ModelSpec, check_head_shapes, limits
 from rpnkit.spec.shapes import check_padding
 
@@ -81,10 +81,11 @@ def check_shapes(spec: ModelSpec, feeds: Feeds) -> None:
 
 
 def _check_photos(spec: ModelSpec, shape: tuple[int, ...]) -> None:
-    if len(shape) != 4 or shape[3] != 3 or not 1 <= shape[0] <= limits.MAX_BATCH:
-        channels_first = len(shape) == 4 and shape[1] == 3 and shape[3] != 3
+    channels = recipe_of(spec).channels
+    if len(shape) != 4 or shape[3] != channels or not 1 <= shape[0] <= limits.MAX_BATCH:
+        channels_first = len(shape) == 4 and shape[1] == channels and shape[3] != channels
         raise InputError(
-            f"photos has shape {list(shape)}, but must be [N, H, W, 3], with N from 1 to {limits.MAX_BATCH}."
+            f"photos has shape {list(shape)}, but must be [N, H, W, {channels}], with N from 1 to {limits.MAX_BATCH}."
             + (" It looks channels-first: transpose it with (0, 2, 3, 1)." if channels_first else "")
         )
     check_image_size("Each of the photos", *shape[1:3])
@@ -93,10 +94,11 @@ def _check_photos(spec: ModelSpec, shape: tuple[int, ...]) -> None:
 
 def _check_images(spec: ModelSpec, feeds: Feeds) -> None:
     shape, sizes = feeds["images"].shape, feeds["image_sizes"]
-    if len(shape) != 4 or shape[1] != 3 or not 1 <= shape[0] <= limits.MAX_BATCH:
-        channels_last = len(shape) == 4 and shape[1] != 3 and shape[3] == 3
+    channels = spec.preprocess.channels if spec.preprocess else 3
+    if len(shape) != 4 or shape[1] != channels or not 1 <= shape[0] <= limits.MAX_BATCH:
+        channels_last = len(shape) == 4 and shape[1] != channels and shape[3] == channels
         raise InputError(
-            f"images has shape {list(shape)}, but must be [N, 3, H, W], with N from 1 to {limits.MAX_BATCH}."
+            f"images has shape {list(shape)}, but must be [N, {channels}, H, W], with N from 1 to {limits.MAX_BATCH}."
             + (" It looks channels-last: transpose it with (0, 3, 1, 2)." if channels_last else "")
         )
     check_image_size("Each of the images", *shape[2:])

@@ -12,8 +12,9 @@ from rpnkit.runtime.detections import Detections
 from rpnkit.runtime.formats import onnx_file
 from rpnkit.runtime.formats.sidecar import is_engine, read_sidecar
 from rpnkit.runtime.inputs import checked_feeds
+from rpnkit.runtime.pixels import Pixels
 from rpnkit.runtime.postprocessing import check_min_score, postprocess
-from rpnkit.runtime.preprocessing import Batch, Pixels, check_batch_size, iter_batches
+from rpnkit.runtime.preprocessing import Batch, check_batch_size, iter_batches
 from rpnkit.spec import ModelSpec
 from rpnkit.spec.model import Target
 
@@ -43,7 +44,7 @@ class Model:
     def detect(
         self, photos: Sequence[Pixels], batch_size: int | None = None, *, min_score: float | None = None
     ) -> list[Detections]:
-        """The detections in each RGB uint8 photo [H, W, 3]. They do not depend on `batch_size` or the other photos.
+        """The detections in each photo [H, W, C], in RGB order. They do not depend on `batch_size` or the other photos.
 
         With `min_score`, only those that score at least that much.
         """

@@ -30,7 +30,7 @@ def postprocess(
         rows = {name: outputs[name][position, : counts[position]] for name in spec.output_names if name != "counts"}
         found = Detections.from_rows(spec, photo_size, rows)
         if not spec.end_to_end:
-            found = _in_photo_pixels(spec, found, batch.inputs["image_sizes"][position])
+            found = _in_photo_pixels(spec, found)
         # A NaN score stays, so that a broken model is not taken for one that found nothing.
         too_low = found.scores < (-np.inf if min_score is None else np.float32(min_score))
         results.append(found.select(~too_low))
@@ -48,9 +48,10 @@ def drops_empty_boxes(spec: ModelSpec) -> bool:
     return rules is not None and rules.drops_empty_after_rescale
 
 
-def _in_photo_pixels(spec: ModelSpec, found: Detections, image_size: NDArray[np.int32]) -> Detections:
+def _in_photo_pixels(spec: ModelSpec, found: Detections) -> Detections:
+    resized = found.resized_size or found.photo_size
     corner = np.array(found.photo_size[::-1] * 2, np.float32)
-    boxes = found.boxes * (corner / np.tile(image_size[::-1], 2).astype(np.float32))
+    boxes = found.boxes * (corner / np.array(resized[::-1] * 2, np.float32))
     if not drops_empty_boxes(spec):
         return replace(found, boxes=boxes)
     boxes = boxes.clip(0, corner)

@@ -1,7 +1,7 @@
-"""From RGB photos to a network's inputs, as the model's own framework resizes, normalises and pads them."""
+"""From photos to a network's inputs, as the model's own framework resizes, normalises and pads them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
+from rpnkit.runtime.pixels import Pixels, checked_photo
+from rpnkit.runtime.resizing import resize_into
 from rpnkit.runtime.served import ServedSpec
 from rpnkit.spec import ModelSpec, PreprocessSpec, limits
+from rpnkit.spec.preprocess import SizeRule
 
 Size = tuple[int, int]  # height, width
-Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,7 @@ class Batch:
 
 
 def preprocess(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | None = None) -> list[Batch]:
-    """Batch RGB uint8 photos [H, W, 3], at most `batch_size` together, and no more than the spec's server takes.
+    """Batch photos [H, W, C], at most `batch_size` together, and no more than the spec's server takes.
 
     Extra padding changes a network's output, so a photo only joins photos that pad to the same shape. For an
     end-to-end model, which resizes them itself, it only joins photos of its own size.
@@ -38,7 +40,7 @@ def iter_batches(spec: ModelSpec, photos: Sequence[Pixels], batch_size: int | No
     """The batches of `preprocess`, each made only when it is asked for."""
     recipe = recipe_of(spec)
     batch_size = _batch_size(spec, batch_size)
-    photos = [_checked(photo, position) for position, photo in enumerate(photos)]
+    photos = [_checked(spec, photo, position) for position, photo in enumerate(photos)]
     groups = defaultdict(list)
     for position, photo in enumerate(photos):
         padded = network_size(spec, photo.shape[:2])
@@ -66,10 +68,10 @@ def _batch_size(spec: ModelSpec, wanted: int | None) -> int:
 
 def _network_inputs(recipe: PreprocessSpec, photos: Sequence[Pixels]) -> dict[str, NDArray[Any]]:
     sizes = [resized_size(recipe, photo.shape[:2]) for photo in photos]
-    images = np.empty((len(photos), 3, *padded_size(recipe, sizes[0])), np.float32)
+    images = np.empty((len(photos), recipe.channels, *padded_size(recipe, sizes[0])), np.float32)
     for image, photo, size in zip(images, photos, sizes, strict=True):
         _fill(image, recipe, photo, size)
-    return {"images": images, "image_sizes": np.array(sizes, np.int32)}
+    return {"images": images, "image_sizes": np.array([canvas_size(recipe, size) for size in sizes], np.int32)}
 
 
 def recipe_of(spec: ModelSpec) -> PreprocessSpec:
@@ -94,19 +96,55 @@ def resized_size(recipe: PreprocessSpec, photo_size: Sequence[int]) -> Size:
         return recipe.fixed_size
     if recipe.min_size == 0:
         return height, width
-    scale = recipe.min_size / min(height, width)
-    if recipe.resize == "float-bilinear":
-        scale = min(scale, recipe.max_size / max(height, width))
-        return max(int(height * scale), 1), max(int(width * scale), 1)
-    sides = (recipe.min_size, scale * width) if height < width else (scale * height, recipe.min_size)
-    shrink = min(recipe.max_size / max(sides), 1.0)
-    return max(int(sides[0] * shrink + 0.5), 1), max(int(sides[1] * shrink + 0.5), 1)
+    short, long = _SIZE_RULES[recipe.sizing](min(height, width), max(height, width), recipe.min_size, recipe.max_size)
+    short, long = max(short, 1), max(long, 1)
+    return (short, long) if height < width else (long, short)
+
+
+def _torchvision_sides(short: int, long: int, min_size: int, max_size: int) -> Size:
+    scale = min(min_size / short, max_size / long)
+    return int(short * scale), int(long * scale)
+
+
+def _mmdetection_sides(short: int, long: int, min_size: int, max_size: int) -> Size:
+    scale = min(min_size / short, max_size / long)
+    return int(short * scale + 0.5), int(long * scale + 0.5)
+
+
+def _detectron2_sides(short: int, long: int, min_size: int, max_size: int) -> Size:
+    scaled_long = min_size / short * long
+    shrink = min(max_size / max(min_size, scaled_long), 1.0)
+    return int(min_size * shrink + 0.5), int(scaled_long * shrink + 0.5)
+
+
+def _maskrcnn_benchmark_sides(short: int, long: int, min_size: int, max_size: int) -> Size:
+    """The longer side follows the shorter one after that is rounded, so it may pass `max_size`."""
+    new_short = round(max_size * short / long) if long / short * min_size > max_size else min_size
+    return new_short, max(new_short, 1) * long // short
+
+
+_SIZE_RULES: dict[SizeRule, Callable[[int, int, int, int], Size]] = {
+    "torchvision": _torchvision_sides,
+    "mmdetection": _mmdetection_sides,
+    "detectron2": _detectron2_sides,
+    "maskrcnn-benchmark": _maskrcnn_benchmark_sides,
+}
+
+
+def canvas_size(recipe: PreprocessSpec, size: Size) -> Size:
+    """The `image_sizes` of a resized photo: how far its boxes may reach."""
+    return _grown(size, recipe.canvas.size, recipe.canvas.divisor) if recipe.canvas else size
 
 
 def padded_size(recipe: PreprocessSpec, size: Size) -> Size:
     """The shape that the network sees for a resized photo."""
-    height, width = (side + -side % recipe.size_divisible for side in size)
-    check_image_size("After resizing, the photo", height, width)
+    padded = _grown(canvas_size(recipe, size), recipe.pad_size or (1, 1), recipe.size_divisible)
+    check_image_size("After resizing, the photo", *padded)
+    return padded
+
+
+def _grown(size: Size, least: Size, multiple: int) -> Size:
+    height, width = (side + -side % multiple for side in map(max, size, least))
     return height, width
 
 
@@ -136,50 +174,22 @@ def check_image_size(subject: str, height: int, width: int) -> None:
         )
 
 
-def _checked(photo: Pixels, position: int) -> Pixels:
-    photo = np.asarray(photo)
-    if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3:
+def _checked(spec: ModelSpec, photo: Pixels, position: int) -> Pixels:
+    subject = f"Photo {position}"
+    if spec.end_to_end and (dtype := np.asarray(photo).dtype) != np.uint8:
         raise InputError(
-            f"Photo {position} is {photo.dtype} {list(photo.shape)}, but must be RGB uint8 [H, W, 3]. "
-            "Pass a list of such arrays; rpnkit.runtime.photos.read_photo reads one from a file."
+            f"{subject} is {dtype}, but an end-to-end model takes uint8. Convert it, or export without --end-to-end."
         )
-    check_image_size(f"Photo {position}", *photo.shape[:2])
+    photo = checked_photo(recipe_of(spec), photo, subject)
+    check_image_size(subject, *photo.shape[:2])
     return photo
 
 
 def _fill(image: NDArray[np.float32], recipe: PreprocessSpec, photo: Pixels, size: Size) -> None:
-    """Write all of `image` [3, H, W]. Plane by plane, in place, is twice as fast as resizing interleaved floats."""
-    import cv2  # here, so that loading a post-processor does not pay for it
-
-    height, width = size
-    if recipe.resize == "pillow-bilinear" and photo.shape[:2] != size:
-        from PIL import Image
-
-        photo = np.asarray(Image.fromarray(photo).resize((width, height), Image.Resampling.BILINEAR))
-    # Fresh memory costs more than the arithmetic, so the planes share one allocation, and their floats another.
-    planes = np.empty((3, *photo.shape[:2]), np.uint8)
-    cv2.split(photo, list(planes)[:: -1 if recipe.channel_order == "BGR" else 1])
-    unresized = None if photo.shape[:2] == size else np.empty(photo.shape[:2], np.float32)
-    for target, plane, mean, std in zip(image[:, :height, :width], planes, recipe.mean, recipe.std, strict=True):
-        gain, bias = recipe.pixel_scale / std, -mean / std
-        cv2.addWeighted(plane, gain, plane, 0, bias, dst=target if unresized is None else unresized, dtype=cv2.CV_32F)
-        if unresized is not None:
-            _interpolate(unresized, target)
-    image[:, height:] = 0
-    image[:, :height, width:] = 0
-
-
-def _interpolate(plane: NDArray[Any], target: NDArray[np.float32]) -> None:
-    """Resize bilinearly at the very coordinates that torch reads, which come from a step rounded to float32.
-
-    Exact ones would be up to a twentieth of a grey level away, and that is enough to change a detection.
-    """
-    import cv2
-
-    fy, fx = (1 / float(np.float32(old / new)) for old, new in zip(plane.shape, target.shape, strict=True))
-    used_ipp = cv2.ipp.useIPP()
-    cv2.ipp.setUseIPP(False)  # for this thread only; Intel's routine works out its own coordinates
-    try:
-        cv2.resize(plane, (0, 0), target, fx, fy)
-    finally:
-        cv2.ipp.setUseIPP(used_ipp)
+    """Write all of `image` [C, H, W]: the resized photo, the rest of its canvas, and the padding."""
+    (height, width), (bottom, right) = size, canvas_size(recipe, size)
+    resize_into(image[:, :height, :width], recipe, photo)
+    if recipe.canvas:
+        colour = (np.multiply(recipe.canvas.colour, recipe.pixel_scale) - recipe.mean) / recipe.std
+        image[:, height:bottom, :right] = image[:, :height, width:right] = colour[:, None, None]
+    image[:, bottom:] = image[:, :bottom, right:] = recipe.pad_value

@@ -9,7 +9,7 @@ from rpnkit.spec import limits
 from rpnkit.spec.proposals import Stride
 from rpnkit.spec.record import Integer, Number, Positive, Record
 
-MAX_CHANNELS = 256
+MAX_CHANNELS = 128  # what OpenCV can resize
 
 # "float-bilinear" is torch's `interpolate`, with no antialiasing. The others resize the bytes, and round to bytes.
 Resize = Literal["float-bilinear", "pillow-bilinear", "opencv-bilinear"]

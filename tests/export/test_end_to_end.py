@@ -2,6 +2,7 @@
 
 import json
 
+import cv2
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -17,10 +18,10 @@ from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import METADATA_KEY
 from support import seeded
 from support.models import exported_seeded, session
-from tests.runtime.specs import detector_spec, end_to_end_toy
+from tests.runtime.specs import RECIPES, detector_spec, end_to_end_toy
 from tests.runtime.test_processing import ROUNDING, noise, transform_of
 
-DIALECTS = ["torchvision", "detectron2"]
+DIALECTS = list(RECIPES)
 PHOTO_SIZES = [(97, 61), (301, 777), (192, 320), (96, 128), (1, 1), (2, 150), (150, 1), (900, 200), (31, 30), (7, 5)]
 
 
@@ -74,6 +75,46 @@ def test_pillows_resize_is_matched_bit_for_bit(tmp_path, recipe):
             resized = np.asarray(Image.fromarray(photo).resize((width, height), Image.BILINEAR))
             padding = (0, -height % 32), (0, -width % 32), (0, 0)
             np.testing.assert_array_equal(image.transpose(1, 2, 0), np.pad((resized[..., ::-1] - mean) / std, padding))
+
+
+@pytest.mark.parametrize("limits", [(96, 160), (800, 1333)])
+def test_opencvs_resize_is_matched_bit_for_bit(tmp_path, limits):
+    spec = detector_spec("mmdetection", min_size=limits[0], max_size=limits[1], mean=[0], std=[1], channels=3)
+    prepare = network_inputs(spec, tmp_path)
+    for size in [(2160, 3840), (427, 640), (30, 9000), (9, 12)] if limits[0] == 800 else [*PHOTO_SIZES, (1500, 2000)]:
+        [image], [(height, width)] = prepare(noise(*size))
+        expected = cv2.resize(noise(*size), (width, height), interpolation=cv2.INTER_LINEAR)
+        np.testing.assert_array_equal(image[:, :height, :width].transpose(1, 2, 0), expected)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"pad_size": (160, 150), "pad_value": -1.5},
+        {"canvas": {"size": (100, 130), "divisor": 4, "colour": (114, 0, 7)}, "pad_value": 2},
+        {"mean": [100], "std": [50]},
+        {"mean": [1, 2, 3, 4, 5], "std": [50]},
+    ],
+)
+@pytest.mark.parametrize("dialect", DIALECTS[:3])
+def test_padding_and_other_channels_are_as_on_the_host(tmp_path, dialect, recipe):
+    spec = detector_spec(dialect, **recipe)
+    prepare = network_inputs(spec, tmp_path)
+    for size in [(97, 61), (301, 777)]:
+        photos = [
+            noise(*size, channels=spec.preprocess.channels),
+            255 - noise(*size, channels=spec.preprocess.channels),
+        ]
+        images, image_sizes = prepare(*photos)
+        [batch] = runtime.preprocess(spec, photos)
+        np.testing.assert_array_equal(image_sizes, batch.inputs["image_sizes"])
+        np.testing.assert_allclose(images, batch.inputs["images"], rtol=0, atol=ROUNDING)
+
+
+@pytest.mark.parametrize("recipe", [{"raw_values": True}, {"mean": [1, 2, 3, 4], "std": [1]}])
+def test_pixels_that_the_graph_cannot_take_are_refused(tmp_path, recipe):
+    with pytest.raises(InputError, match="Drop --end-to-end"):
+        end_to_end_toy(tmp_path / "toy.onnx", detector_spec("detectron2", **recipe))
 
 
 def test_beside_an_older_pillow_the_width_always_goes_first(tmp_path, monkeypatch):

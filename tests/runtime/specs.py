@@ -22,6 +22,20 @@ RECIPES = {
         "mean": [103.53, 116.28, 123.675],
         "std": [57.375, 57.12, 58.395],
     },
+    "mmdetection": {
+        "resize": "opencv-bilinear",
+        "pixel_scale": 1,
+        "mean": [123.675, 116.28, 103.53],
+        "std": [58.395, 57.12, 57.375],
+    },
+    "maskrcnn-benchmark": {
+        "resize": "pillow-bilinear",
+        "size_rule": "maskrcnn-benchmark",
+        "channel_order": "BGR",
+        "pixel_scale": 1,
+        "mean": [102.9801, 115.9465, 122.7717],
+        "std": [1],
+    },
 }
 
 
@@ -70,7 +84,9 @@ def toy_detector(path, spec=None):
             masks = Expand(cell, grid)
         }
     """)
-    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps((spec or detector_spec()).to_dict())})
+    spec = spec or detector_spec()
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = spec.preprocess.channels if spec.preprocess else 3
+    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(spec.to_dict())})
     onnx.save(model, path)
     return path
 

@@ -1,35 +1,20 @@
-"""The small trained Mask R-CNN through `detect`, beside torchvision on each photo alone."""
+"""A Mask R-CNN through `detect`, beside torchvision on each photo alone."""
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from rpnkit.runtime import load
 from rpnkit.runtime.photos import find_photos, read_photo
+from support import seeded
 from support.cases import shared, small_detector
-from support.models import exported_detector
+from support.models import exported_detector, exported_seeded
 
 
 @pytest.fixture(scope="module")
 def model():
-    with load(exported_detector(), threads=1) as loaded:
+    with load(exported_seeded(), threads=1) as loaded:
         yield loaded
-
-
-def coco_photos():
-    return [read_photo(photo.path) for photo in find_photos([shared("coco/images")])]
-
-
-def resized(photo, height, width):
-    return np.array(Image.fromarray(photo).resize((width, height)))
-
-
-def odd_photos():
-    first, second, third, *_ = coco_photos()
-    blank = np.zeros((1080, 1920, 3), np.uint8)
-    wide = [resized(second, 1080, 1920), blank, resized(third, 1080, 1920)]
-    return [resized(first, 97, 61), *wide, resized(first, 301, 777)]
 
 
 def count_matches(found, expected):
@@ -45,9 +30,8 @@ def count_matches(found, expected):
     return len(matched)
 
 
-@pytest.mark.parametrize("photos", [odd_photos, pytest.param(coco_photos, marks=pytest.mark.slow)])
-def test_detections_and_masks_are_torchvisions(model, photos):
-    original, photos, matched, total = small_detector().mask_rcnn(), photos(), 0, 0
+def assert_torchvisions(model, original, photos):
+    matched, total = 0, 0
     for photo, found in zip(photos, model.detect(photos, batch_size=3), strict=True):
         with torch.no_grad():
             [expected] = original([torch.from_numpy(photo).permute(2, 0, 1) / 255])
@@ -56,9 +40,22 @@ def test_detections_and_masks_are_torchvisions(model, photos):
     assert total > 100 and matched >= 0.99 * total
 
 
-@pytest.mark.parametrize(("count", "batch_size"), [(3, 3), pytest.param(23, 8, marks=pytest.mark.slow)])
+def test_detections_and_masks_are_torchvisions(model):
+    sizes = [(97, 61), (540, 960), (540, 960), (301, 777)]
+    photos = [seeded.photo(*size, seed=seed) for seed, size in enumerate(sizes)]
+    assert_torchvisions(model, seeded.mask_rcnn(), photos)
+
+
+@pytest.mark.slow
+def test_a_trained_model_matches_on_real_photos():
+    photos = [read_photo(photo.path) for photo in find_photos([shared("coco/images")])]
+    with load(exported_detector(), threads=1) as model:
+        assert_torchvisions(model, small_detector().mask_rcnn(), photos)
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(3, 3), (11, 8)])
 def test_the_batch_size_changes_no_bit_of_a_result(model, count, batch_size):
-    photos = [resized(photo, 480, 610 + n) for n, photo in enumerate(coco_photos()[:count])]  # all pad to 480x640
+    photos = [seeded.photo(240, 305 + seed, seed) for seed in range(count)]  # all pad to 192x256
     photos[1] = np.zeros_like(photos[1])
     assert len(model.preprocess(photos, batch_size)[0].positions) == batch_size
     for alone, batched in zip(model.detect(photos, 1), model.detect(photos, batch_size), strict=True):

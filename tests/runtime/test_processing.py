@@ -16,8 +16,8 @@ from tests.runtime.specs import detector_spec
 ROUNDING = 0.001 / 255 / 0.224  # a thousandth of a grey level; other coordinates would cost ten times that on noise
 
 
-def noise(*size):
-    return np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+def noise(*size, channels=3):
+    return np.random.default_rng(0).integers(0, 256, (*size, channels), np.uint8)
 
 
 def transform_of(recipe):
@@ -91,7 +91,7 @@ def test_a_view_gives_the_same_inputs_as_its_copy(dialect):
     ("photos", "message"),
     [
         (noise(8, 8), "Pass a list"),
-        ([noise(8, 8) / 255], "float64"),
+        ([noise(8, 8).astype(int)], "int64"),
         ([noise(8, 8).transpose(2, 0, 1)], r"\[3, 8, 8\]"),
         ([noise(8, 8), noise(0, 8)], "Photo 1 is 0x8"),
         ([np.broadcast_to(np.uint8(0), (20_000, 20_000, 3))], "150,000,000"),

@@ -1,4 +1,4 @@
-"""Each framework's bilinear resize, from float32 photos [N, H, W, 3] to planes [N, 3, h, w].
+"""Each framework's bilinear resize, from float32 photos [N, H, W, C] to planes [N, C, h, w].
 
 ONNX's Resize reads at other coordinates than torch, and weighs otherwise than Pillow, by enough to change a
 detection. So each axis in turn is transposed to the outside and resized by gathering whole rows, which is quick.
@@ -15,20 +15,22 @@ _ROWS_A_BLOCK = 8
 _WEIGHT_BITS = 22  # Pillow's fixed point
 _HALF_BASE = 1 << _WEIGHT_BITS // 2
 _COORDINATE_UNIT = 1 << 39  # makes any float32 step between two sizes a whole number
+_OPENCV_ONE = 2048.0  # its fixed point
+_FRACTION_UNIT = 1 << 30  # finer than float32 wherever that changes one of OpenCV's weights
 
 
-def float_bilinear(photos: Tensor, old: Size, new: Size) -> Tensor:
+def float_bilinear(photos: Tensor, channels: int, old: Size, new: Size) -> Tensor:
     """torch's `interpolate`, with no antialiasing."""
     batch = photos.size(0)
     rows = _interpolate(photos.reshape(batch, old[0], -1), old[0], new[0])
     columns = _interpolate(_transposed(rows, batch, new[0]).reshape(batch, old[1], -1), old[1], new[1])
-    return _transposed(columns, batch, new[1]).reshape(batch, 3, *new)
+    return _transposed(columns, batch, new[1]).reshape(batch, channels, *new)
 
 
-def pillow_bilinear(photos: Tensor, old: Size, new: Size) -> Tensor:
+def pillow_bilinear(photos: Tensor, channels: int, old: Size, new: Size) -> Tensor:
     """Pillow's antialiased resize of bytes, bit for bit.
 
-    It rounds after each axis, so their order matters. Here the order is a matter of shapes alone:
+    It rounds after each axis, so their order matters. Here the order is a matter of shapes alone (C = 3):
 
         width first:   [H, W*3]   transpose  [W, 3*H]   [w, 3*H]   transpose  3 x [H, w]   3 x [h, w]
         height first:  [H, W*3]                         [h, W*3]   transpose  [W, 3*h]     [w, 3*h]    transpose
@@ -47,8 +49,41 @@ def pillow_bilinear(photos: Tensor, old: Size, new: Size) -> Tensor:
     pixels = _convolve(pixels.reshape(batch, source, -1), source, target)
     pixels = _transposed(pixels, batch, target)
     source, target = by_order(old_width, old_height), by_order(width, height)
-    pixels = _convolve(pixels.reshape(batch * by_order(1, 3), source, -1), source, target)
-    return _transposed(pixels, batch, by_order(width, 1)).reshape(batch, 3, *new)
+    pixels = _convolve(pixels.reshape(batch * by_order(1, channels), source, -1), source, target)
+    return _transposed(pixels, batch, by_order(width, 1)).reshape(batch, channels, *new)
+
+
+def opencv_bilinear(photos: Tensor, channels: int, old: Size, new: Size) -> Tensor:
+    """OpenCV's resize of bytes, bit for bit. It blends along the rows first, and drops bits after each axis."""
+    op, batch, (height, width) = photos.builder, photos.size(0), new
+    # 1. Take the two old rows of every new row: [N, W, C * 2 * h].
+    above, below, down = _opencv_taps(old[0], height)
+    rows = photos.reshape(batch, old[0], -1).take(op.join(above, below), axis=1)
+    columns = _transposed(rows, batch, height * 2).reshape(batch, old[1], -1)
+    # 2. Blend the columns, which is exact in float32, and drop 4 bits: [N, w * C, 2, h].
+    left, right, across = _opencv_taps(old[1], width)
+    across = (left < right).choose(across, 0.0)  # past the border there is one column
+    left_weight, right_weight = (weight.unsqueeze(1) * (1 / 16) for weight in _opencv_weights(across))
+    blended = columns.take(left, axis=1) * left_weight + columns.take(right, axis=1) * right_weight
+    pairs = blended.to(DataType.INT32).reshape(batch, -1, 2, height)
+    # 3. Weigh the two rows in int32, and drop 16 bits of each. That leaves quarters of a grey level.
+    weights = op.join(*_opencv_weights(down)).to(DataType.INT32).reshape(2, height)
+    quarters = (pairs * weights // op.tensor(1 << 16).to(DataType.INT32)).to(DataType.FLOAT)
+    levels = ((quarters.take(0, axis=2) + quarters.take(1, axis=2)) * 0.25 + 0.5).floor()
+    return _transposed(levels, batch, width).reshape(batch, channels, *new)
+
+
+def _opencv_taps(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each new row, its two old ones and how far it lies between them. Its exact place is rounded to float32."""
+    exact = ((old.builder.arange(new) * 2 + 1) * old - new) * _FRACTION_UNIT // (new * 2)
+    position = exact.to(DataType.FLOAT) * (1 / _FRACTION_UNIT)
+    index = position.floor().to(DataType.INT64)
+    return index.at_least(0).at_most(old - 1), (index + 1).at_most(old - 1), position - position.floor()
+
+
+def _opencv_weights(fraction: Tensor) -> tuple[Tensor, Tensor]:
+    op = fraction.builder
+    return op("Round", (op.tensor(1.0) - fraction) * _OPENCV_ONE), op("Round", fraction * _OPENCV_ONE)
 
 
 def _pillow_may_start_with_the_height() -> bool:

@@ -1,8 +1,11 @@
 """Putting the pre- and post-processing of `rpnkit.runtime` around an exported graph."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from rpnkit.errors import InputError
 from rpnkit.export.end_to_end import resizing
 from rpnkit.export.end_to_end.sizes import Size, resized_size
 from rpnkit.export.end_to_end.tensors import Builder, Tensor
@@ -11,25 +14,42 @@ from rpnkit.runtime.preprocessing import recipe_of
 from rpnkit.spec import ModelSpec, PreprocessSpec
 from rpnkit.spec.sizes import ValidSizes
 
-_RESIZERS = {"float-bilinear": resizing.float_bilinear, "pillow-bilinear": resizing.pillow_bilinear}
+_RESIZERS = {
+    "float-bilinear": resizing.float_bilinear,
+    "pillow-bilinear": resizing.pillow_bilinear,
+    "opencv-bilinear": resizing.opencv_bilinear,
+}
+
+
+def end_to_end_recipe(spec: ModelSpec) -> PreprocessSpec:
+    """The model's recipe, or an error that says why it cannot go into the graph."""
+    recipe = recipe_of(spec)
+    if recipe.raw_values:
+        raise InputError("This model takes raw 16-bit values, but an end-to-end file takes uint8. Drop --end-to-end.")
+    if recipe.resize == "pillow-bilinear" and recipe.channels in (2, 4):
+        raise InputError(
+            f"Pillow resizes this model's {recipe.channels} channels as if the last were alpha, "
+            "which an end-to-end file cannot do. Drop --end-to-end."
+        )
+    return recipe
 
 
 def take_photos(model: ir.Model, spec: ModelSpec) -> None:
-    """Make `model` take `photos`, uint8 [N, H, W, 3] in RGB, and return its boxes in their pixels.
+    """Make `model` take `photos`, uint8 [N, H, W, C] in RGB, and return its boxes in their pixels.
 
     `images` and `image_sizes` become inner tensors, and the old outputs get the names of `spec.graph_name`.
     """
-    graph, recipe = model.graph, recipe_of(spec)
-    photos = ir.val("photos", DataType.UINT8, ["batch", "height", "width", 3])
+    graph, recipe = model.graph, end_to_end_recipe(spec)
+    photos = ir.val("photos", DataType.UINT8, ["batch", "height", "width", recipe.channels])
 
     before = Builder("preprocess")
     pixels = before.tensor(photos).to(DataType.FLOAT)  # TensorRT can do nothing else with uint8
     photo_size = pixels.size(1), pixels.size(2)
     size = resized_size(recipe, *photo_size)
-    planes = _normalised(_RESIZERS[recipe.resize](pixels, photo_size, size), recipe)
+    images, sides = _network_images(_RESIZERS[recipe.resize](pixels, recipe.channels, photo_size, size), size, spec)
     inputs = {
-        "images": _padded(planes, size, recipe, spec.valid_sizes),
-        "image_sizes": before("Expand", before.join(*size).to(DataType.INT32), before.join(pixels.size(0), 2)),
+        "images": images,
+        "image_sizes": before("Expand", sides.to(DataType.INT32), before.join(pixels.size(0), 2)),
     }
     for old in graph.inputs:
         assert old.name and old.shape
@@ -50,22 +70,35 @@ def take_photos(model: ir.Model, spec: ModelSpec) -> None:
     graph.extend(after.nodes)
 
 
-def _normalised(planes: Tensor, recipe: PreprocessSpec) -> Tensor:
-    if recipe.channel_order == "BGR":
-        planes = planes.take([2, 1, 0], axis=1)
+def _network_images(planes: Tensor, size: Size, spec: ModelSpec) -> tuple[Tensor, Tensor]:
+    """The resized planes on their canvas, normalised and padded; and the canvas's (height, width)."""
+    op, recipe = planes.builder, recipe_of(spec)
+    sides = op.join(*size)
+    if recipe.source_channels != sorted(recipe.source_channels):
+        planes = planes.take(recipe.source_channels, axis=1)
+    if canvas := recipe.canvas:
+        colour, grown = _per_channel(op, canvas.colour), _grown(sides, canvas.size, canvas.divisor)
+        planes, sides = _padded(planes - colour, grown - sides, 0.0) + colour, grown
     if recipe.pixel_scale != 1:
         planes = planes * recipe.pixel_scale
-    mean, std = (planes.builder.tensor(values).unsqueeze(1, 2) for values in (recipe.mean, recipe.std))
-    return (planes - mean) / std
+    planes = (planes - _per_channel(op, recipe.mean)) / _per_channel(op, recipe.std)
+    padded = _grown(sides, recipe.pad_size or (1, 1), recipe.size_divisible)
+    if spec.valid_sizes:
+        padded = _refusing_others(padded, spec.valid_sizes)
+    return _padded(planes, padded - sides, float(recipe.pad_value)), sides
 
 
-def _padded(planes: Tensor, size: Size, recipe: PreprocessSpec, valid_sizes: ValidSizes | None) -> Tensor:
-    op, multiple = planes.builder, recipe.size_divisible
-    sides = op.join(*size)
-    padded = (sides + (multiple - 1)) // multiple * multiple
-    if valid_sizes:
-        padded = _refusing_others(padded, valid_sizes)
-    return op("Pad", planes, op.join([0] * 6, padded - sides))
+def _per_channel(op: Builder, values: Sequence[float]) -> Tensor:
+    return op.tensor([float(value) for value in values]).unsqueeze(1, 2)
+
+
+def _grown(sides: Tensor, least: tuple[int, int], multiple: int) -> Tensor:
+    return (sides.at_least(least) + (multiple - 1)) // multiple * multiple
+
+
+def _padded(planes: Tensor, margins: Tensor, value: float) -> Tensor:
+    op = planes.builder
+    return op("Pad", planes, op.join([0] * 6, margins), *([op("Squeeze", value, 0)] if value else []))
 
 
 def _refusing_others(sides: Tensor, valid_sizes: ValidSizes) -> Tensor:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from rpnkit.files import StrPath, atomic_output
 from rpnkit.runtime.detections import Detections
-from rpnkit.runtime.preprocessing import Pixels
+from rpnkit.runtime.pixels import Pixels, as_rgb8
 from rpnkit.spec import ModelSpec
 
 _CONFIDENT = 0.5
@@ -19,10 +19,11 @@ _FEWEST, _MOST = 5, 100  # so that a weak model still shows something, and a tho
 def draw_detections(spec: ModelSpec, photo: Pixels, detections: Detections) -> Pixels:
     """A copy of `photo` with the detections that score at least 0.5, but no fewer than the best 5 or more than 100."""
     count = min(max(int((detections.scores >= _CONFIDENT).sum()), _FEWEST), _MOST, len(detections))
+    detections = detections.select(slice(count))  # so that only these are decoded
     shown = list(reversed(range(count)))  # the best go on top
-    image = Image.fromarray(photo)
+    image = Image.fromarray(as_rgb8(spec.preprocess, photo))
     pen, line = ImageDraw.Draw(image), max(1, round(min(image.size) / 300))
-    for index in shown if detections.box_masks is not None else ():
+    for index in shown if detections.has("masks") else ():
         crop, (top, left) = detections.cropped_mask(index)
         if crop.size:
             image.paste(_colour(detections.labels[index]), (left, top), Image.fromarray(crop * np.uint8(110)))
@@ -35,6 +36,9 @@ def draw_detections(spec: ModelSpec, photo: Pixels, detections: Detections) -> P
         right, bottom = pen.textbbox(corner, text, font)[2:]
         pen.rectangle((x1, y1, right + line, bottom + line), fill=_colour(label))
         pen.text(corner, text, "black", font)
+    for points in detections.keypoints if detections.keypoints is not None else ():
+        for number, (x, y, _) in enumerate(points.tolist()):
+            pen.ellipse((x - 2 * line, y - 2 * line, x + 2 * line, y + 2 * line), _colour(number), "black")
     return np.array(image)
 
 

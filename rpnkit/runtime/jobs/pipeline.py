@@ -118,7 +118,7 @@ class _Task:
 
     def _process(self, photos: list[Photo]) -> list[PhotoResult]:
         try:
-            pixels = [read_photo(photo.path, self.bit_depth, name=photo.name) for photo in photos]
+            pixels = [read_photo(photo.path, self.bit_depth, name=photo.name, spec=self.model.spec) for photo in photos]
             found = self.model.detect(pixels, self.batch_size, min_score=self.min_score)
             results = [self._result(photo, detections) for photo, detections in zip(photos, found, strict=True)]
         except InputError as error:

@@ -35,8 +35,7 @@ def coco_rows(spec: ModelSpec, detections: Detections, file_name: str, image_id:
     categories = detections.labels.tolist()
     if spec.detections and spec.category_ids:
         categories = [spec.category_ids[label - spec.detections.first_label] for label in categories]
-    boxes = detections.boxes.astype(np.float64)
-    boxes[:, 2:] -= boxes[:, :2]
+    boxes = detections.coco_boxes()
     photo = {"image_id": image_ids([file_name])[0] if image_id is None else image_id, "file_name": file_name}
     rows = []
     for index, (box, score) in enumerate(zip(boxes.round(4).tolist(), detections.scores.tolist(), strict=True)):

@@ -15,6 +15,7 @@ from rpnkit.spec.coding import as_float32
 PasteRule = Literal["resize", "sample"]
 Edges = NDArray[np.int64]
 
+_ENDLESS = 1e9
 _COLUMNS_AT_ONCE = 4096  # keeps the polylines in the cache, and memory flat
 
 
@@ -58,8 +59,10 @@ def _placement(boxes: NDArray[np.float32], side: int, rule: PasteRule) -> tuple[
         first, stop = np.trunc(centre - half).astype(np.float64), np.trunc(centre + half).astype(np.float64) + 1
         cell = np.maximum(stop - first, 1) / (side + 2)
         return first + cell / 2 - 0.5, cell, first, stop
-    cell = np.maximum((high - low).astype(np.float64), 1e-9) / side
-    return low - cell / 2 - 0.5, cell, np.floor(low) - 1, np.ceil(high) + 1
+    # Along a side of no length, mmdetection reads the middle of the mask everywhere, as if it had no end.
+    length = np.where(high > low, high.astype(np.float64) - low, _ENDLESS)
+    cell = length / side
+    return (low + high.astype(np.float64) - length) / 2 - cell / 2 - 0.5, cell, np.floor(low) - 1, np.ceil(high) + 1
 
 
 def _crossings(

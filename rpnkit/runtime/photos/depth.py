@@ -1,6 +1,8 @@
 """Photos of more than 8 bits a channel. Which value is white comes from the file or the user, never from a guess."""
 
 import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -9,10 +11,10 @@ from PIL import Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION
 
 from rpnkit.errors import InputError
+from rpnkit.runtime.pixels import DOUBTFUL_BELOW, WHITE_16
 
-_FULL = 65535
-_DOUBTFUL_BELOW = 4096  # a 16-bit photo this dark is more likely 10- or 12-bit data
-_MAX_SAMPLE_VALUE, _WHITE_IS_ZERO, _SEPARATE_PLANES = 281, 0, 2  # a TIFF tag, and values of two others
+_MAX_SAMPLE_VALUE, _SMAX_SAMPLE_VALUE = 281, 341  # TIFF tags
+_WHITE_IS_ZERO, _SEPARATE_PLANES = 0, 2  # values of TIFF tags
 _JPEG2000_START = b"\xff\x4f\xff\x51"
 
 
@@ -28,33 +30,60 @@ def is_deep(image: Image.Image, file: BinaryIO) -> bool:
     return image.mode in ("RGB", "RGBA", "LA") and _stored_white(image, file) > 255
 
 
-def to_eight_bits(image: Image.Image, file: BinaryIO, bit_depth: int | None) -> NDArray[np.uint8]:
-    """[H, W] or [H, W, 3], from black to white."""
-    stored = _stored_white(image, file)
-    significant = _significant_white(image, file)
-    values = _samples(image, file)
-    lowest, highest = values.min(), values.max()
-    if values.dtype.kind == "f":
-        white = 1
-    elif bit_depth is not None:
-        white = 2**bit_depth - 1
-    else:
-        white = significant or stored
-        if not significant and stored == _FULL and 0 < highest < _DOUBTFUL_BELOW:
+@dataclass(frozen=True)
+class Samples:
+    """A file's values as they are stored, and what it says of them."""
+
+    values: NDArray[Any]  # [H, W, C]
+    stored_white: int  # the largest value that a sample can hold
+    stated_white: int | None = None  # the largest in use
+    may_be_scaled_up: bool = False
+    is_inverted: bool = False
+
+    def scaled(self, bit_depth: int | None, white: float) -> NDArray[np.float32]:
+        """From 0 for black to `white`."""
+        levels = self.values.astype(np.float32) / np.float32(self._white(bit_depth) / white)
+        return np.float32(white) - levels if self.is_inverted else levels
+
+    def _white(self, bit_depth: int | None) -> int:
+        lowest, highest = self.values.min(), self.values.max()
+        if self.values.dtype.kind == "f":
+            white = 1
+        elif bit_depth is not None:
+            white = 2**bit_depth - 1
+        else:
+            white = self.stated_white or self.stored_white
+            if not self.stated_white and white == WHITE_16 and 0 < highest < DOUBTFUL_BELOW:
+                raise InputError(
+                    f"its 16-bit values reach only {highest:,}, and it does not state how many bits are used. Give "
+                    "that with --bit-depth (bit_depth= in Python): 10 or 12 for such a sensor, 16 for a dark photo."
+                )
+        if self.may_be_scaled_up and white == self.stated_white and highest > white:
+            white = WHITE_16
+        if not 0 <= lowest <= highest <= white:
+            remedy = "Give a larger --bit-depth." if 0 <= lowest <= highest <= WHITE_16 and white > 1 else ""
             raise InputError(
-                f"its 16-bit values reach only {highest:,}, and it does not state how many bits are used. "
-                "Give that with --bit-depth (bit_depth= in Python): 10 or 12 for such a sensor, 16 for a dark photo."
+                f"its values run from {lowest:g} to {highest:g}, but must be from 0 to {white}. "
+                + (remedy or "Save it with 8 or 16 unsigned bits a channel.")
             )
-    if image.format == "PNG" and white == significant and highest > white:
-        white = _FULL  # the standard has the significant bits scaled up; many cameras leave them at the bottom
-    if not 0 <= lowest <= highest <= white:
-        remedy = "Give a larger --bit-depth." if 0 <= lowest <= highest <= _FULL and white > 1 else ""
-        raise InputError(
-            f"its values run from {lowest:g} to {highest:g}, but must be from 0 to {white}. "
-            + (remedy or "Save it with 8 or 16 unsigned bits a channel.")
-        )
-    pixels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    return 255 - pixels if _tiff_tag(image, PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO else pixels
+        return white
+
+
+def deep_samples(image: Image.Image, file: BinaryIO) -> Samples:
+    """Those of a photo that `is_deep`, with its alpha."""
+    return Samples(
+        stored_white=_stored_white(image, file),
+        stated_white=_significant_white(image, file),
+        values=np.atleast_3d(_values(image, file)),
+        may_be_scaled_up=image.format == "PNG",  # as its standard has it; many cameras leave the bits at the bottom
+        is_inverted=_tiff_tag(image, PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO,
+    )
+
+
+def stated_tiff_white(tags: Mapping[int, Any]) -> int | None:
+    """Writers also put the tag's default there, or this photo's own brightest value. Neither is a depth."""
+    largest = _first(tags.get(_SMAX_SAMPLE_VALUE) or tags.get(_MAX_SAMPLE_VALUE))
+    return largest if largest in [2**bits - 1 for bits in range(8, 16)] else None
 
 
 def _stored_white(image: Image.Image, file: BinaryIO) -> int:
@@ -68,10 +97,10 @@ def _stored_white(image: Image.Image, file: BinaryIO) -> int:
             bits = _jpeg2000_precision(file)
         case "PPM":
             arguments = image.tile[0][3]  # type: ignore[attr-defined]
-            return arguments[-1] if isinstance(arguments, tuple) else _FULL if image.mode == "I" else 255
+            return arguments[-1] if isinstance(arguments, tuple) else WHITE_16 if image.mode == "I" else 255
         case _:  # 8 bits, or AVIF, whose decoder scales by the depth that the file states
             bits = 8
-    return min(2**bits - 1, _FULL)
+    return min(2**bits - 1, WHITE_16)
 
 
 def _significant_white(image: Image.Image, file: BinaryIO) -> int | None:
@@ -80,29 +109,32 @@ def _significant_white(image: Image.Image, file: BinaryIO) -> int | None:
         has_colour = _png_chunk(file, b"IHDR")[9] & 2
         bits = max(_png_chunk(file, b"sBIT")[: 3 if has_colour else 1], default=0)
         return 2**bits - 1 if 1 <= bits <= 16 else None
-    # Writers also put the tag's default here, or this photo's own brightest value. Neither is a depth.
-    largest = _tiff_tag(image, _MAX_SAMPLE_VALUE)
-    return largest if largest in [2**bits - 1 for bits in range(8, 16)] else None
+    return stated_tiff_white(getattr(image, "tag_v2", {}))
 
 
-def _samples(image: Image.Image, file: BinaryIO) -> NDArray[Any]:
-    """The values as they are stored, without alpha."""
+def _values(image: Image.Image, file: BinaryIO) -> NDArray[Any]:
     if image.mode == "F" or (image.mode[0] == "I" and image.format in ("PNG", "TIFF")):
         return np.asarray(image)
-    if _tiff_tag(image, PLANAR_CONFIGURATION) == _SEPARATE_PLANES:
-        raise InputError("it is a 16-bit TIFF with each colour in its own plane. Save it interleaved, or as PNG.")
     import cv2
 
     file.seek(0)
     values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
     if values is None:
         raise InputError("it is damaged or truncated. Copy it again from its source.")
-    return values if values.ndim == 2 else values[..., 2::-1]
+    return values if values.ndim == 2 else values[..., [2, 1, 0, 3][: values.shape[2]]]
+
+
+def has_separate_planes(image: Image.Image) -> bool:
+    """OpenCV misreads such a TIFF."""
+    return len(image.getbands()) > 1 and _tiff_tag(image, PLANAR_CONFIGURATION) == _SEPARATE_PLANES
 
 
 def _tiff_tag(image: Image.Image, tag: int) -> int | None:
-    """Its value, or its first channel's."""
-    value = getattr(image, "tag_v2", {}).get(tag)
+    return _first(getattr(image, "tag_v2", {}).get(tag))
+
+
+def _first(value: Any) -> Any:
+    """A tag's value, or its first channel's."""
     return value[0] if isinstance(value, tuple) else value
 
 

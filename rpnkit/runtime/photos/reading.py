@@ -1,4 +1,4 @@
-"""From a photo's file to 8-bit RGB."""
+"""From a photo's file to the pixels that a model takes."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import struct
 import threading
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,11 +16,14 @@ from PIL import ExifTags, Image
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
 from rpnkit.runtime.faults import may_pass
-from rpnkit.runtime.photos import depth
+from rpnkit.runtime.photos import bands, depth
 from rpnkit.runtime.photos.finding import FORMATS
-from rpnkit.runtime.preprocessing import Pixels, check_image_size
-from rpnkit.spec import limits
+from rpnkit.runtime.pixels import Pixels, takes_deep_pixels
+from rpnkit.runtime.preprocessing import check_image_size
+from rpnkit.spec import ModelSpec, limits
 
+_MODES = {1: "L", 3: "RGB"}  # any photo can be converted to these; other channels must be in the file
+_LUMA = (0.299, 0.587, 0.114)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,7 +38,9 @@ _JPEG_DAMAGE = re.compile(r"premature end|bad \w+ code|instead of RST|progressio
 _WARNING_FILTERS = threading.Lock()  # they belong to the whole process
 
 
-def read_photo(source: StrPath | BinaryIO, bit_depth: int | None = None, *, name: str | None = None) -> Pixels:
+def read_photo(
+    source: StrPath | BinaryIO, bit_depth: int | None = None, *, name: str | None = None, spec: ModelSpec | None = None
+) -> Pixels:
     """[H, W, 3] RGB uint8, upright by its EXIF tag. Alpha and colour profiles are ignored, as the frameworks do.
 
     An `InputError` means that the photo is at fault. A fault of the machine, such as `MemoryError`, comes as it is.
@@ -42,14 +48,17 @@ def read_photo(source: StrPath | BinaryIO, bit_depth: int | None = None, *, name
     Args:
         bit_depth: how many bits of a 16-bit photo are used. None is what the file states.
         name: what to call an open file in a message.
+        spec: read it as this model takes it instead: with its channels, and as floats where it uses over 8 bits.
     """
     depth.check_bit_depth(bit_depth)
     shown = source if isinstance(source, str | os.PathLike) else name or "the photo"
     try:
         with open_photo(source) if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
-            return _decode(file, bit_depth)
+            return _decode(file, bit_depth, spec)
     except Image.UnidentifiedImageError as error:
-        raise InputError(f"Cannot read {shown}: it is damaged, or not one of {', '.join(FORMATS)}.") from error
+        raise InputError(
+            f"Cannot read {shown}: it is damaged, or not one of {', '.join(FORMATS)} in a usual form. Save it as PNG."
+        ) from error
     except Image.DecompressionBombError as error:
         raise InputError(f"Cannot read {shown}: it is past the limit of {limits.MAX_PIXELS:,} pixels.") from error
     except Exception as error:  # on a damaged file the decoders raise OSError, SyntaxError, ValueError and more
@@ -65,17 +74,61 @@ def open_photo(path: StrPath) -> BinaryIO:
     return Path(path).open("rb")
 
 
-def _decode(file: BinaryIO, bit_depth: int | None) -> Pixels:
-    with _open(file) as image:
+def _decode(file: BinaryIO, bit_depth: int | None, spec: ModelSpec | None) -> Pixels:
+    channels = spec.preprocess.channels if spec and spec.preprocess else 3
+    try:
+        image = _open(file)
+    except Image.UnidentifiedImageError:
+        if not bands.is_tiff(file):
+            raise
+        return _for_model(bands.read_bands(file, channels), bit_depth, spec)
+    with image:
         if image.format in ("JPEG", "MPO"):
             _check_jpeg(file)
         is_deep = depth.is_deep(image, file)
-        picture = Image.fromarray(depth.to_eight_bits(image, file, bit_depth)) if is_deep else image
-        picture.load()
+        lacks_bands = channels not in _MODES and len(image.getbands()) != channels
+        if image.format == "TIFF" and (lacks_bands or (is_deep and depth.has_separate_planes(image))):
+            return _for_model(bands.read_bands(file, channels), bit_depth, spec)
+        if not is_deep:
+            return _from_eight_bits(image, channels)
+        samples = depth.deep_samples(image, file)
+        pixels = _for_model(replace(samples, values=_with_channels(samples.values, channels)), bit_depth, spec)
         if (turn := _turn(image)) is not None:
-            picture = picture.transpose(turn)
-        picture.info.pop("transparency", None)
-        return np.array(picture if picture.mode == "RGB" else picture.convert("RGB"))
+            pixels = np.dstack([Image.fromarray(plane).transpose(turn) for plane in pixels.transpose(2, 0, 1)])
+        return pixels if pixels.shape[2] == channels else pixels.repeat(channels, axis=2)
+
+
+def _from_eight_bits(image: Image.Image, channels: int) -> Pixels:
+    image.load()
+    if (turn := _turn(image)) is not None:
+        image = image.transpose(turn)
+    image.info.pop("transparency", None)
+    if (mode := _MODES.get(channels, image.mode)) != image.mode:
+        image = image.convert(mode)
+    bands.check_channels(len(image.getbands()), channels)
+    return np.atleast_3d(np.array(image))
+
+
+def _with_channels(values: Pixels, channels: int) -> Pixels:
+    """As Pillow converts a photo of 8 bits, but that grey stays one channel."""
+    if channels not in _MODES:
+        bands.check_channels(values.shape[2], channels)
+        return values
+    if values.shape[2] < 3:
+        return values[..., :1]
+    return values[..., :3] if channels == 3 else np.rint(values[..., :3] @ _LUMA).astype(values.dtype)[..., None]
+
+
+def _for_model(samples: depth.Samples, bit_depth: int | None, spec: ModelSpec | None) -> Pixels:
+    """With all of their depth if the model's framework would keep it, and otherwise in 8 bits."""
+    recipe = spec.preprocess if spec and not spec.end_to_end else None
+    if samples.values.dtype == np.uint8:
+        return samples.values
+    if recipe and (recipe.raw_values or (takes_deep_pixels(recipe) and samples.values.dtype.kind == "f")):
+        return samples.values.astype(np.uint16 if np.can_cast(samples.values.dtype, np.uint16) else np.float32)
+    if recipe and takes_deep_pixels(recipe):
+        return samples.scaled(bit_depth, 255 * recipe.pixel_scale)
+    return np.rint(samples.scaled(bit_depth, 255)).astype(np.uint8)
 
 
 def _open(file: BinaryIO) -> Image.Image:

@@ -41,6 +41,12 @@ def _map_tensors(step: Step, spec: ModelSpec) -> list[Tensor]:
     return [Tensor("float32", (spec.detections.max_detections, ANY, ANY))]
 
 
+def _padded_tensors(step: Step, spec: ModelSpec) -> list[Tensor]:
+    """Of these, only a set of maps for each detection is ever an output, as for keypoints."""
+    assert spec.detections
+    return [Tensor("float32", (spec.detections.max_detections, ANY, ANY, ANY))]
+
+
 def _inner_tensors(step: Step, spec: ModelSpec) -> list[Tensor]:
     return []
 
@@ -51,7 +57,9 @@ _OUTPUTS: Backend[Callable[[Step, ModelSpec], list[Tensor]]] = Backend(
         "network": _inner_tensors,
         "propose": _proposal_tensors,
         "roi_align": _inner_tensors,
-        "pad_rows": _inner_tensors,
+        "pad_rows": _padded_tensors,
+        "refine_boxes": _inner_tensors,
+        "class_scores": _inner_tensors,
         "select_detections": _detection_tensors,
         "pick_class": _map_tensors,
     },
@@ -61,8 +69,8 @@ _OUTPUTS: Backend[Callable[[Step, ModelSpec], list[Tensor]]] = Backend(
 def expected_tensors(spec: ModelSpec) -> dict[str, Tensor]:
     """Every input and output of a model with this spec."""
     tensors = {
-        "photos": Tensor("uint8", (ANY, ANY, 3)),
-        "images": Tensor("float32", (3, ANY, ANY)),
+        "photos": Tensor("uint8", (ANY, ANY, _channels(spec))),
+        "images": Tensor("float32", (_channels(spec), ANY, ANY)),
         "image_sizes": Tensor("int32", (2,)),
     }
     head_type = "float16" if spec.precision == "fp16" else "float32"
@@ -113,13 +121,17 @@ def onnx_tensors(spec: ModelSpec, graph: "onnx.GraphProto", subject: str) -> dic
 def usual_shapes(spec: ModelSpec) -> Shapes:
     """Each input's shape for an ordinary photo that the model takes."""
     if spec.end_to_end:
-        return {"photos": (*_warm_up_photo(spec), 3)}
+        return {"photos": (*_warm_up_photo(spec), _channels(spec))}
     height, width = _network_size(spec, _USUAL_PHOTO)
     if valid := spec.valid_sizes:
         height, width = np.clip((height, width), valid.smallest, valid.largest).tolist()
-    shapes: Shapes = {"images": (3, height, width), "image_sizes": (2,)}
+    shapes: Shapes = {"images": (_channels(spec), height, width), "image_sizes": (2,)}
     shapes |= {name: (channels, -(-height // stride), -(-width // stride)) for name, channels, stride in _heads(spec)}
     return {name: shapes[name] for name in spec.input_names}
+
+
+def _channels(spec: ModelSpec) -> int:
+    return spec.preprocess.channels if spec.preprocess else 3
 
 
 def _warm_up_photo(spec: ModelSpec) -> Size:

@@ -5,7 +5,7 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from rpnkit.errors import InputError
 from rpnkit.runtime.photos import read_photo
@@ -65,6 +65,8 @@ def test_the_depth_that_a_file_states_is_used(pixels, bits):
     assert_reads_as(png(values, sBIT=significant), pixels)
     assert_reads_as(png(deepened(pixels, 65535), sBIT=significant), pixels)  # scaled up, as the standard has it
     assert_reads_as(tiff(values, {281: 2**bits - 1}), pixels)
+    if values.ndim == 2:
+        assert_reads_as(tiff(values, {341: 2**bits - 1}), pixels)
     assert_reads_as(pnm(values, 2**bits - 1), pixels)
     assert_reads_as(jpeg2000(values, bits), pixels)
 
@@ -94,6 +96,18 @@ def test_a_dark_file_that_states_no_depth_needs_one_from_the_user(pixels, encode
 def test_a_default_or_a_statistic_in_a_tiff_is_no_depth(largest):
     with pytest.raises(InputError, match="--bit-depth"):
         read_photo(io.BytesIO(tiff(deepened(COLOUR, 3000), {281: largest})))
+
+
+def test_a_tiff_of_separate_planes_is_read_at_any_depth():
+    planes = deepened(COLOUR, 65535).transpose(2, 0, 1)
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: 48, 257: 40, 258: (16,) * 3, 259: 1, 262: 2, 277: 3, 278: 40, 284: 2})
+    tags.update({273: tuple(n * planes[0].nbytes for n in range(3)), 279: (planes[0].nbytes,) * 3})
+    file = io.BytesIO()
+    tags.save(file)
+    assert_reads_as(file.getvalue() + planes.astype("<u2").tobytes(), COLOUR)
+    twelve_bits = deepened(COLOUR, 4095).transpose(2, 0, 1)
+    assert_reads_as(file.getvalue() + twelve_bits.astype("<u2").tobytes(), COLOUR, bit_depth=12)
 
 
 def test_a_bit_depth_leaves_8_bit_photos_alone_and_is_checked():

@@ -13,6 +13,7 @@ from rpnkit.cli.bench import bench
 from rpnkit.cli.build import build
 from rpnkit.cli.demo import demo
 from rpnkit.cli.deploy import deploy
+from rpnkit.cli.doctor import doctor
 from rpnkit.cli.eval import evaluate
 from rpnkit.cli.export import export
 from rpnkit.cli.inspect import inspect
@@ -46,7 +47,7 @@ def _root(
 
 
 # In the order of the help page, which would cut a summary short unless it is given as `short_help`.
-for command in (demo, deploy, export, build, verify, bench, run, evaluate, inspect, package):
+for command in (demo, deploy, export, build, verify, bench, run, evaluate, inspect, package, doctor):
     name, parser = "eval" if command is evaluate else None, RunCommand if command is run else None
     app.command(name, cls=parser, short_help=command.__doc__)(command)
 

@@ -12,6 +12,7 @@ def export(
     source: options.SourceArgument,
     output: Annotated[Path, Option("--output", "-o", metavar="MODEL.onnx", help="The file to write.")],
     weights: options.Weights = None,
+    weights_key: options.WeightsKey = None,
     overrides: options.Overrides = None,
     class_names: options.ClassNames = None,
     random_weights: options.RandomWeights = False,
@@ -29,7 +30,7 @@ def export(
     from rpnkit.workflows import export as workflow
     from rpnkit.workflows.sources import SourceOptions
 
-    opening = SourceOptions(weights, options.parsed(overrides), class_names, random_weights)
+    opening = SourceOptions(weights, options.parsed(overrides), class_names, random_weights, weights_key)
     exporting = workflow.ExportOptions(
         precision=precision or "fp32",
         calibration=calibration or None,

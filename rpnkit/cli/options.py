@@ -17,6 +17,10 @@ SourceArgument = Annotated[str, Argument(metavar="SOURCE", help=SOURCE_HELP)]
 ModelArgument = Annotated[Path, Argument(metavar="MODEL", help="A .onnx file or a .plan engine.")]
 
 Weights = Annotated[Path | None, Option("--weights", metavar="FILE", help="The source's checkpoint.")]
+WeightsKey = Annotated[
+    str | None,
+    Option("--weights-key", metavar="KEY", help="Which set of weights in the checkpoint, such as model_ema."),
+]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the source's settings. Repeatable.")
 ]

@@ -9,10 +9,9 @@ from pydantic import ConfigDict
 from rpnkit.errors import InputError
 from rpnkit.evaluate.speed.latency import Timing
 from rpnkit.files import StrPath
-from rpnkit.plugins.profiles import spell
 from rpnkit.report.environment import Environment
 from rpnkit.report.schema import Comparison, ModelReport, Workload
-from rpnkit.runtime.formats.sidecar import is_engine
+from rpnkit.runtime.formats.sidecar import format_shape, is_engine
 from rpnkit.spec import ModelSpec, limits
 from rpnkit.spec.record import FormatVersion, Record
 
@@ -108,7 +107,7 @@ def _backend(path: StrPath) -> str:
 
 
 def _conditions(device: str, spec: ModelSpec, workload: Workload, machine: Environment) -> dict[str, Any]:
-    shapes = (f"{name}:{spell(shape)}" for name, shape in workload.shapes.items())
+    shapes = (f"{name}:{format_shape(shape)}" for name, shape in workload.shapes.items())
     return {
         "device": device.partition(":")[0],
         "hardware": f"{machine.cpu} with {machine.cores} core(s)" + ("" if device == "cpu" else f" and {machine.gpu}"),
@@ -116,7 +115,7 @@ def _conditions(device: str, spec: ModelSpec, workload: Workload, machine: Envir
         "kind of model": spec.kind,
         "precision": spec.precision,
         "input shape": ",".join(sorted(shapes)),
-        "photo size": workload.photo_size and spell(workload.photo_size),
+        "photo size": workload.photo_size and format_shape(workload.photo_size),
         "data": "made up" if workload.made_up else "given with --data",
     }
 

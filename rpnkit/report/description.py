@@ -47,7 +47,8 @@ def facts(spec: ModelSpec) -> dict[str, str]:
 
 
 def checkpoint_line(checkpoint: CheckpointInfo) -> str:
-    return f"{checkpoint.name}, SHA-256 {checkpoint.sha256}"
+    chosen = f" (its set {checkpoint.key})" if checkpoint.key else ""
+    return f"{checkpoint.name}{chosen}, SHA-256 {checkpoint.sha256}"
 
 
 def export_summary(spec: ModelSpec) -> str:

@@ -2,8 +2,8 @@
 
 from rpnkit.evaluate.accuracy.evaluation import AccuracyReport
 from rpnkit.evaluate.speed.latency import Timing
-from rpnkit.plugins.profiles import spell
 from rpnkit.report.schema import ModelReport, Report, Step
+from rpnkit.runtime.formats.sidecar import format_shape
 
 
 def figure(value: float) -> str:
@@ -47,7 +47,7 @@ def latency_lines(report: Report) -> list[str]:
         if (work := model.workload) is None:
             continue
         name, shape = next(iter(work.shapes.items()))
-        size = f"{spell(work.photo_size)} photos" if work.photo_size else f"{name} {spell(shape[1:])}"
+        size = f"{format_shape(work.photo_size)} photos" if work.photo_size else f"{name} {format_shape(shape[1:])}"
         threads = f", {plural(work.threads, 'thread')}" if model.device == "cpu" else ""
         lines.append(f"{model.name}: {model.spec.precision}, {runs_on(model)}{threads}, {size}")
         for timing in model.latency:

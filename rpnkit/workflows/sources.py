@@ -31,10 +31,12 @@ class SourceOptions:
     overrides: Mapping[str, Any] | None = None
     class_names: StrPath | Sequence[str] | None = None
     random_weights: bool | None = None  # None where the command has no such option
+    weights_key: str | None = None
 
     def open(self, source: SourceLike, proposals_only: bool, progress: Progress) -> Source:
         """Load `source`, and say how its class list was read."""
-        opened = load_source(source, proposals_only=proposals_only, **vars(self))
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        opened = load_source(source, proposals_only=proposals_only, **given)
         if classes := describe_classes(opened.spec):
             progress.say(classes)
         return opened
@@ -49,7 +51,7 @@ class SourceOptions:
     def refuse(self, reason: str) -> None:
         """Raise if any was given."""
         given = {"--weights": self.weights, "--set": self.overrides, "--class-names": self.class_names}
-        refuse_unused(reason, given | {"--random-weights": self.random_weights})
+        refuse_unused(reason, given | {"--random-weights": self.random_weights, "--weights-key": self.weights_key})
 
 
 def refuse_unused(reason: str, options: Mapping[str, object]) -> None:

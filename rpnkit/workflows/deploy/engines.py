@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from rpnkit.errors import InputError, RequirementError
 from rpnkit.evaluate.speed.workload import Shapes
 from rpnkit.plugins.lowerings import LOWERINGS, refusal
-from rpnkit.plugins.profiles import Profile, make_profile, spell
+from rpnkit.plugins.profiles import Profile, make_profile
 from rpnkit.plugins.toolkit import find_toolkit
 from rpnkit.report.schema import ModelReport
 from rpnkit.runtime.backends.cuda import find_gpu
+from rpnkit.runtime.formats.sidecar import format_shape
 from rpnkit.spec import ModelSpec
 
 
@@ -30,14 +31,16 @@ class EngineOptions:
             return self
         ends = [{name: getattr(bounds, end) for name, bounds in profile.items()} for end in ("min", "max")]
         listed = [*ends, *data, *data]  # twice, so that the middle one, which is tuned for, is the data's
-        return replace(self, shapes=[f"{name}:{spell(shape)}" for shapes in listed for name, shape in shapes.items()])
+        return replace(
+            self, shapes=[f"{name}:{format_shape(shape)}" for shapes in listed for name, shape in shapes.items()]
+        )
 
 
 def check_fits(profile: Profile, data: dict[str, Shapes]) -> None:
     """Raise unless the engines will take each of the `data`, by name."""
     for name, shapes in data.items():
         if wrong := _outside(profile, shapes):
-            found, low, high = map(spell, (shapes[wrong], profile[wrong].min, profile[wrong].max))
+            found, low, high = map(format_shape, (shapes[wrong], profile[wrong].min, profile[wrong].max))
             raise InputError(
                 f"{name} gives {wrong} as {found}, outside the engines' range of {low} to {high}, so they could not "
                 "be verified on it. Change --image-size, --shape or --max-batch, or give data of that size."

@@ -59,16 +59,19 @@ def mask_rcnn(seed=0, **options):
     return _build(True, seed, options)
 
 
-def spread(model, picture=None):
-    """Scale each layer of `model`, in the order that they run on `picture`, so that its scores spread."""
+def spread(model, picture=None, call=None, deviations=_DEVIATIONS):
+    """Scale each layer of `model`, in the order that they run on `picture`, so that its scores spread.
+
+    Another framework gives its own `call` on a picture, and the `deviations` of its layers by how their names end.
+    """
     scaled = set()
 
     def scale(layer, inputs):
         if layer in scaled:  # the RPN head runs once for each level
             return
         scaled.add(layer)
-        wanted = next((value for end, value in _DEVIATIONS.items() if names[layer].endswith(end)), 1.0)
-        outputs = layer.forward(*inputs).transpose(0, 1).flatten(1)
+        wanted = next((value for end, value in deviations.items() if names[layer].endswith(end)), 1.0)
+        outputs = layer.forward(*inputs).movedim(-1 if isinstance(layer, nn.Linear) else 1, 0).flatten(1)
         # Rounded, so that another CPU's arithmetic gives the same weights.
         factor = 2 ** ((wanted / outputs.std()).log2() * 4).round().div(4)
         layer.weight *= factor
@@ -78,8 +81,10 @@ def spread(model, picture=None):
     layers = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, layers)}
     hooks = [layer.register_forward_pre_hook(scale) for layer in names]
+    model.eval()
+    call = call or (lambda pixels: model([torch.from_numpy(pixels).permute(2, 0, 1) / 255]))
     with torch.no_grad():
-        model.eval()([torch.from_numpy(photo() if picture is None else picture).permute(2, 0, 1) / 255])
+        call(photo() if picture is None else picture)
     for hook in hooks:
         hook.remove()
     return model

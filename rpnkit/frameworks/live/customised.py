@@ -75,12 +75,15 @@ def is_overridden(part: Any, stock: type, method: str) -> bool:
     return method in vars(part) or getattr(framework_class(part), method) is not getattr(stock, method)
 
 
-def require_unpatched(functions: Mapping[str, Sequence[str]]) -> None:
-    """`functions` lists, by module, the names through which the replaced steps call their framework's code."""
+def require_unpatched(functions: Mapping[str, Sequence[str]], written_by: str | None = None) -> None:
+    """`functions` lists, by module, the names through which the replaced steps call their framework's code.
+
+    `written_by` is the package that they come from, if that is not their module's.
+    """
     for module, names in functions.items():
         home = import_module(module)
         for name in names:
-            if not _is_from(_package(module), attrgetter(name)(home)):
+            if not _is_from(written_by or _package(module), attrgetter(name)(home)):
                 refuse(f"{module}.{name}, which has been patched", _UNDO_PATCH)
 
 

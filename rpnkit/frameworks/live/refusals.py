@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
+from torch import Tensor
+
 from rpnkit.errors import InputError
 from rpnkit.spec.dialects import SCALE_LIMIT
 
@@ -21,6 +23,11 @@ def describe_error(error: BaseException) -> str:
 def require_scale_limit(name: str, limit: float) -> None:
     if abs(limit - SCALE_LIMIT) > 1e-6:
         refuse(f"{name} = {limit:g}", "Only the framework's default, log(1000 / 16), is supported.")
+
+
+def shortest_decimals(values: Tensor) -> list[float]:
+    """The shortest decimals that give these float32 values back."""
+    return [float(str(value)) for value in values.flatten().float().cpu().numpy()]
 
 
 def square_side(name: str, size: Sequence[int]) -> int:

@@ -1,6 +1,5 @@
 """Tracing a post-processor, a detector or a user's own network, with its tensors named."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,21 +7,103 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from rpnkit.errors import InputError
+from rpnkit.errors import InputError, RpnkitError
+from rpnkit.export.conditions import Conditions, SizeWatcher
 from rpnkit.export.detector import TracedDetector
 from rpnkit.export.proposals import Proposals
+from rpnkit.export.size_search import TRACED_BATCH, TRACED_ROWS
+from rpnkit.export.trace_errors import explained, require_standard_operators
 from rpnkit.export.tracing import Example, trace
+from rpnkit.frameworks import Source, load_source
+from rpnkit.frameworks.live.borrowing import borrowed, use_float32
+from rpnkit.frameworks.live.frameworkless import OwnNetwork, PlainSteps
+from rpnkit.frameworks.live.refusals import describe_error
 from rpnkit.reference import Detector
-from rpnkit.spec import ModelSpec, PreprocessSpec, head_names, standard_steps
+from rpnkit.reference.detector import by_file_name
+from rpnkit.runtime.preprocessing import padded_size, resized_size
+from rpnkit.spec import ModelSpec, PreprocessSpec, ProposalSpec, head_names
 
-_BATCH = 2  # tracing takes a size of 1 as fixed
-_IMAGE = (384, 512)  # divisible by every usual stride, and at least two cells on the coarsest level
+Size = tuple[int, int]  # height, width
+
+_ORDINARY_PHOTOS = ((480, 640), (640, 480))
+_TRACED_SIZE = (384, 512)  # for a network that does not say which sizes it is given
+_LARGEST_PADDING = 128
+_SMALL_SIDE = 256
+
+
+def as_source(
+    model: ProposalSpec | nn.Module | Source, proposals_only: bool, preprocess: PreprocessSpec | None
+) -> Source:
+    """What `to_onnx` was given, with its options."""
+    if not isinstance(model, ProposalSpec | nn.Module | Source):
+        raise InputError(f"Cannot export a {type(model).__name__}. Give a ProposalSpec or a torch.nn.Module.")
+    source = load_source(model, proposals_only=proposals_only)
+    if preprocess is None or preprocess == source.spec.preprocess:
+        return source
+    if not isinstance(preprocess, PreprocessSpec):
+        raise InputError(f"preprocess is a {type(preprocess).__name__}, but must be a rpnkit.spec.PreprocessSpec.")
+    if source.original is None:
+        raise InputError("preprocess does not apply to a post-processor, which takes no photos. Leave it out.")
+    if not isinstance(source.original, OwnNetwork | PlainSteps):
+        raise InputError(
+            "preprocess is for your own network, but this framework's model prepares photos in a way of its own. "
+            "Change its sizes with rpnkit.frameworks.load_source(model, overrides={...}), and export that."
+        )
+    return source.describe(preprocess=preprocess)
+
+
+def ordinary_sizes(spec: ModelSpec) -> list[Size]:
+    """The padded sizes of a landscape and a portrait photo, where the model says what it resizes photos to."""
+    recipe = spec.preprocess
+    if recipe is None or not (recipe.min_size or recipe.fixed_size):
+        return []
+    return [padded_size(recipe, resized_size(recipe, photo)) for photo in _ORDINARY_PHOTOS]
+
+
+def side_multiple(spec: ModelSpec) -> int:
+    """What the sides of the network's input are multiples of. With no recipe, that is taken to be a coarse stride."""
+    if spec.preprocess:
+        return spec.preprocess.size_divisible
+    strides = spec.proposals.strides
+    return max((stride for stride in strides if stride <= _LARGEST_PADDING), default=strides[0])
+
+
+def trace_source(source: Source, precision: str) -> tuple[ir.Model, Conditions]:
+    """The graph, with each tensor between two steps as an output. Only a post-processor is traced in `precision`."""
+    size = _size_to_trace(source.spec)
+    if source.original is None:
+        dtype = torch.float16 if precision == "fp16" else torch.float32
+        return trace_postprocessor(source.spec, dtype), Conditions(size)
+    network = source.exportable
+    # The user's model is borrowed too, since a hook may write to it.
+    with borrowed(source.original.model), borrowed(network), torch.no_grad():
+        use_float32(network, "cpu")
+        network.eval()
+        images = torch.zeros(TRACED_BATCH, 3, *size)
+        image_sizes = torch.tensor([size] * TRACED_BATCH, dtype=torch.int32)
+        examples: list[Example] = [(images, (0, 2, 3)), (image_sizes, (0,))]
+        trace_it = _trace_detector if isinstance(network, Detector) else _trace_own_network
+        model, watcher = trace_it(source, examples)
+    require_standard_operators(model)
+    return model, watcher.conditions(size, model)
+
+
+def _size_to_trace(spec: ModelSpec) -> Size:
+    """The size of an ordinary photo, so that a branch on the size goes the way that it does in use."""
+    height, width = next(iter(ordinary_sizes(spec)), _TRACED_SIZE)
+    if spec.preprocess and spec.preprocess.fixed_size:
+        return height, width
+    # Tracing takes a map of one cell as fixed, and two equal sides as one.
+    multiple, coarsest = side_multiple(spec), max(spec.proposals.strides)
+    height = max(height, 2 * coarsest)
+    width = max(width, height + coarsest)
+    return height + -height % multiple, width + -width % multiple
 
 
 def trace_postprocessor(spec: ModelSpec, dtype: torch.dtype) -> ir.Model:
     proposals = spec.proposals
     examples: list[Example] = [
-        (torch.zeros(_BATCH, channels * anchors, 9 + 2 * level, 50 + 2 * level, dtype=dtype), (0, 2, 3))
+        (torch.zeros(TRACED_BATCH, channels * anchors, 9 + 2 * level, 50 + 2 * level, dtype=dtype), (0, 2, 3))
         for channels in (1, 4)
         for level, anchors in enumerate(proposals.anchors_per_cell)
     ]
@@ -30,61 +111,55 @@ def trace_postprocessor(spec: ModelSpec, dtype: torch.dtype) -> ir.Model:
     def propose(*inputs: Tensor) -> Any:
         return Proposals(proposals).forward(inputs[: proposals.levels], inputs[proposals.levels : -1], inputs[-1])
 
-    model = trace(propose, [*examples, (torch.ones(_BATCH, 2, dtype=torch.int32), (0,))], spec.input_names)
+    model = trace(propose, [*examples, (torch.ones(TRACED_BATCH, 2, dtype=torch.int32), (0,))], spec.input_names)
     _name(model.graph.outputs, spec.output_names)
     return model
 
 
-def trace_network(
-    source: nn.Module, proposals_only: bool, preprocess: PreprocessSpec | None
-) -> tuple[ModelSpec, ir.Model]:
-    from rpnkit.frameworks import adapt
-
-    if not isinstance(source, nn.Module):
-        raise InputError(f"Cannot export a {type(source).__name__}. Give a ProposalSpec or a torch.nn.Module.")
-    own = [module for module in source.modules() if isinstance(module, Proposals)]
-    if len(own) > 1:
-        raise InputError(f"The model holds {len(own)} Proposals modules. It must hold exactly one.")
-    network = _for_inference(source if own or isinstance(source, Detector) else adapt(source, proposals_only))
-    if isinstance(network, Detector):
-        spec = network.spec = network.spec.without_second_stage() if proposals_only else network.spec
-    else:
-        recipe = preprocess or getattr(source, "preprocess", None)
-        recipe = recipe if isinstance(recipe, PreprocessSpec) else None
-        spec = ModelSpec(steps=standard_steps(own[0].proposal_spec), preprocess=recipe)
-
-    images, sizes = torch.zeros(_BATCH, 3, *_IMAGE), torch.tensor([_IMAGE] * _BATCH, dtype=torch.int32)
-    examples: list[Example] = [(images, (0, 2, 3)), (sizes, (0,))]
-    # An eager run first gives the plain errors: a head that does not fit its spec, or wrong outputs.
-    if isinstance(network, Detector):
-        return spec, _trace_detector(network, examples, list(network.trace(images[:1], sizes[:1])))
-    outputs = network(images[:1], sizes[:1])
-    if not isinstance(outputs, tuple | list) or len(outputs) != len(spec.output_names):
-        raise InputError("The model must return the (boxes, scores, counts) of its Proposals module.")
-    model = trace(network, examples, spec.input_names)
+def _trace_own_network(source: Source, examples: Sequence[Example]) -> tuple[ir.Model, SizeWatcher]:
+    spec, watcher = source.spec, SizeWatcher(source.exportable)
+    assert source.original is not None
+    try:  # an eager run gives plainer errors: a head that does not fit its spec, or wrong outputs
+        source.original.record(1, *examples[0][0].shape[2:], "cpu")  # type: ignore[call-arg, arg-type]
+    except (MemoryError, RpnkitError):
+        raise
+    except Exception as error:  # it is the user's code
+        raise InputError(
+            f"The model fails on an RGB image of {list(examples[0][0].shape[2:])} with {describe_error(error)}. "
+            "It must take (images, image_sizes). If it takes one size only, give its `preprocess` that fixed_size."
+        ) from error
+    with explained(watcher):
+        model = trace(watcher, examples, spec.input_names)
     _name(model.graph.outputs, spec.output_names)
     select = next(node for node in model.graph if node.op_type == "SelectCandidates")
     _name(select.inputs, head_names(spec.proposals.levels))
-    return spec, model
+    return model, watcher
 
 
-def _trace_detector(detector: Detector, examples: Sequence[Example], names: Sequence[str]) -> ir.Model:
-    spec = detector.spec
+def _trace_detector(source: Source, examples: Sequence[Example]) -> tuple[ir.Model, SizeWatcher]:
+    spec, names = source.spec, _border_names(source.exportable)
     pooled = [step.outputs[0] for step in spec.steps_of("roi_align")]
-    stand_ins: list[Example] = [(torch.zeros(11 + 2 * i), (0,)) for i in range(len(pooled))]
-    model = trace(TracedDetector(detector, names), [*examples, *stand_ins], spec.input_names)
+    stand_ins: list[Example] = [(torch.zeros(TRACED_ROWS + 2 * i), (0,)) for i in range(len(pooled))]
+    watcher = SizeWatcher(TracedDetector(source.exportable, names))
+    with explained(watcher):
+        model = trace(watcher, [*examples, *stand_ins], spec.input_names)
     graph = model.graph
     tensors = dict(zip(names, graph.outputs, strict=True))
     _name(graph.outputs, names)
     for name in reversed(pooled):
         graph.inputs.pop().replace_all_uses_with(tensors[name])
     graph.sort()
-    return model
+    return model, watcher
 
 
-def _for_inference(network: nn.Module) -> nn.Module:
-    """A float32 copy on the CPU in eval mode, so that the user's own model stays as it is."""
-    return copy.deepcopy(network).to("cpu", torch.float32).to(memory_format=torch.contiguous_format).eval()
+def _border_names(detector: Detector) -> list[str]:
+    """Of every tensor that a step writes. Only running the backbone tells how many feature maps it gives."""
+    spec, multiple = detector.spec, side_multiple(detector.spec)
+    size = (spec.preprocess and spec.preprocess.fixed_size) or (_SMALL_SIDE, _SMALL_SIDE)
+    images = torch.zeros(1, 3, *(side + -side % multiple for side in size))
+    levels = [None] * spec.proposals.levels
+    written: dict[str, Any] = {name: levels for step in spec.steps for name in step.outputs}
+    return list(by_file_name(written | detector.run_step(spec.steps[0], {"images": images})))
 
 
 def _name(values: Sequence[ir.Value | None], names: Sequence[str]) -> None:

@@ -1,10 +1,11 @@
 """From a spec or a model to one checked ONNX file."""
 
+import io
 import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from importlib.metadata import version
 from typing import Any, get_args
 
@@ -16,10 +17,11 @@ from torch import nn
 
 import rpnkit
 from rpnkit.errors import InputError, require, unknown_name
+from rpnkit.export.check import check_end_to_end, check_file
+from rpnkit.export.conditions import Conditions
 from rpnkit.export.end_to_end import take_photos
-from rpnkit.export.networks import trace_network, trace_postprocessor
+from rpnkit.export.networks import as_source, trace_source
 from rpnkit.export.precision import narrow_networks
-from rpnkit.export.proposals import Proposals
 from rpnkit.export.quantization import Calibration, calibration_photos, quantize_networks
 from rpnkit.export.winograd import add_winograd_bodies
 from rpnkit.files import StrPath, write_file
@@ -62,51 +64,88 @@ def to_onnx(
 
     Returns:
         What the file's metadata says.
+
+    Raises:
+        InputError: if the file does not match the model's own call on made-up images. Nothing is written then.
     """
     require("onnxscript", "export", "Exporting")
     for option, value, known in (("precision", precision, get_args(Precision)), ("target", target, get_args(Target))):
         if value not in known:
             raise InputError(unknown_name(option, str(value), known))
     photos = calibration_photos(precision, calibration, min_agreement)
-    exportable = source.exportable if isinstance(source, Source) else source
+    require("onnxruntime", "cpu", "Exporting runs each file against its model before keeping it. That")
+    source = as_source(source, proposals_only, preprocess)
+    if end_to_end or precision == "int8":
+        _require_photos(source.spec, "--end-to-end" if end_to_end else "--precision int8")
+
     progress("Tracing")
+    versions = {name: version(name) for name in ("torch", "onnx", "onnxscript")} | {"rpnkit": rpnkit.__version__}
+    float_precision = "fp16" if precision == "fp16" else "fp32"
+    spec = source.spec.replace(precision=float_precision, target=target, versions=source.spec.versions | versions)
+    model, conditions = _trace(source, spec)
+
+    # INT8 is lossy, so the graph that it starts from is checked, and its own loss is measured on the user's photos.
+    progress("Checking")
+    checked = model.clone() if precision == "int8" else model
+    spec = check_file(_for_each_device(checked, spec, inline), source, spec, conditions)
+    if precision == "int8":
+        model, quantization = quantize_networks(model, spec, photos, min_agreement, progress)
+        spec = spec.replace(precision=precision, quantization=quantization)
+        _tune(model, spec, inline)
+    if end_to_end:
+        spec = spec.replace(end_to_end=True)
+        take_photos(model, spec)
+    model.metadata_props[METADATA_KEY] = json.dumps(spec.to_dict())
+    content = _serialize(model)
+    onnx.checker.check_model(content, full_check=True)
+    if end_to_end:
+        check_end_to_end(content, source, spec)
+    write_file(path, content)
+    return spec
+
+
+def _require_photos(spec: ModelSpec, option: str) -> None:
+    try:
+        recipe_of(spec)
+    except InputError as error:
+        raise InputError(f"{option} needs a model that takes photos. {error}") from error
+
+
+def _trace(source: Source, spec: ModelSpec) -> tuple[ir.Model, Conditions]:
     with _quiet(), torch.no_grad():
-        if isinstance(exportable, ProposalSpec | Proposals):
-            proposals = exportable.proposal_spec if isinstance(exportable, Proposals) else exportable
-            spec = ModelSpec.of_postprocessor(proposals)
-            model = trace_postprocessor(spec, torch.float16 if precision == "fp16" else torch.float32)
-        else:
-            spec, model = trace_network(exportable, proposals_only, preprocess)
-            if precision == "fp16":
-                narrow_networks(model)
+        model, conditions = trace_source(source, spec.precision)
+        if spec.precision == "fp16" and spec.kind != "postprocessor":
+            narrow_networks(model)
     # The other tensors at the stages' borders were outputs so that they would keep their names.
     outputs = {value.name: value for value in model.graph.outputs}
     model.graph.outputs[:] = [outputs[name] for name in spec.output_names]
     passes.RemoveUnusedNodesPass()(model)
-    versions = {name: version(name) for name in ("torch", "onnx", "onnxscript")} | {"rpnkit": rpnkit.__version__}
-    spec = spec.replace(target=target, versions=spec.versions | versions)
-    quantization = None
-    if precision == "int8":
-        model, quantization = quantize_networks(model, spec, photos, min_agreement, progress)
-    spec = spec.replace(precision=precision, quantization=quantization)
-    if precision != "fp16" and not inline:  # a flat file could not be switched back for a GPU
+    return model, conditions
+
+
+def _for_each_device(model: ir.Model, spec: ModelSpec, inline: bool) -> list[bytes]:
+    """Tune `model` and serialize it. A file for CUDA comes again with the bodies that `load` chooses for a CPU."""
+    _tune(model, spec, inline)
+    if spec.target == "cpu" or inline:
+        return [_serialize(model)]
+    for_cpu = model.clone()
+    select_bodies(for_cpu, "cpu")
+    return [_serialize(model), _serialize(for_cpu)]
+
+
+def _tune(model: ir.Model, spec: ModelSpec, inline: bool) -> None:
+    """Make the traced graph the one that the file holds."""
+    if spec.precision != "fp16" and not inline:  # a flat file could not be switched back for a GPU
         add_winograd_bodies(model)
-    select_bodies(model, target)
-    _describe(model, spec)
-    if end_to_end:
-        recipe_of(spec)
-        spec = spec.replace(end_to_end=True)
-        take_photos(model, spec)
-        model.metadata_props[METADATA_KEY] = json.dumps(spec.to_dict())
+    select_bodies(model, spec.target)
+    _describe(model)
     if inline:
         passes.InlinePass()(model)
         model.functions.clear()
         del model.opset_imports[DOMAIN]
-    write_file(path, _serialize(model))
-    return spec
 
 
-def _describe(model: ir.Model, spec: ModelSpec) -> None:
+def _describe(model: ir.Model) -> None:
     """Give the interface's dimensions readable names, and drop what tracing noted of the exporting machine."""
     graph = model.graph
     for node in graph.all_nodes():
@@ -127,27 +166,23 @@ def _describe(model: ir.Model, spec: ModelSpec) -> None:
     graph.metadata_props.clear()
     model.ir_version = 10  # the first whose functions hold types and shapes
     model.producer_name, model.producer_version = "rpnkit", rpnkit.__version__
-    model.metadata_props[METADATA_KEY] = json.dumps(spec.to_dict())
 
 
 def _serialize(model: ir.Model) -> bytes:
     weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     if weights > onnx.checker.MAXIMUM_PROTOBUF - (8 << 20):
         raise InputError(f"The weights take {weights / 2**30:.1f} GiB, but one ONNX file holds 2. Try fp16.")
-    content = ir.to_proto(model).SerializeToString()
-    onnx.checker.check_model(content, full_check=True)
-    return content
+    return ir.to_proto(model).SerializeToString()
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide the exporter's notes about its own internals, which it repeats for every stage."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """Hide the exporter's notes about its own internals, and the graph that it prints when it fails."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(disabled)

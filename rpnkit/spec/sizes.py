@@ -18,11 +18,18 @@ class ValidSizes(Record):
     largest: tuple[_Side, _Side] = (limits.MAX_SIDE, limits.MAX_SIDE)
 
     def __str__(self) -> str:
-        return "from {}x{} to {}x{}".format(*self.smallest, *self.largest)
+        smallest, largest = ("{}x{}".format(*size) for size in (self.smallest, self.largest))
+        if self.largest == (limits.MAX_SIDE, limits.MAX_SIDE):
+            return f"of at least {smallest}"
+        return f"of exactly {smallest}" if smallest == largest else f"from {smallest} to {largest}"
 
     def admits(self, height: int, width: int) -> bool:
         return self.smallest[0] <= height <= self.largest[0] and self.smallest[1] <= width <= self.largest[1]
 
     def check(self, height: int, width: int) -> None:
         if not self.admits(height, width):
-            raise InputError(f"The padded image is {height}x{width}, but this model is right only for sizes {self}.")
+            raise InputError(
+                f"The padded image is {height}x{width} (height x width), but this model is right only for sizes "
+                f"{self}, because its network depends on the size in a way that tracing fixed. "
+                "Crop or pad the photo to a more ordinary shape."
+            )

@@ -14,7 +14,7 @@ from rpnkit.frameworks.live.borrowing import borrowed, use_float32
 from rpnkit.frameworks.live.recording import Recording
 from rpnkit.runtime import Detections
 from rpnkit.runtime.masks.decoder import PastedMasks
-from rpnkit.spec import ModelSpec
+from rpnkit.spec import ModelSpec, PreprocessSpec
 
 Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
 
@@ -58,7 +58,8 @@ class Original(ABC):
         recording, recipe = Recording(self.spec, crowded), self.spec.preprocess
         # Photos of several sizes show whether each image's boxes are clipped to its own.
         margin = min(height, width) // 12 if recipe is None or recipe.min_size else 0
-        photos = [made_up_photo(height - margin * (i % 2), width - margin * (i % 3), seed=i) for i in range(batch)]
+        sizes = [(height - margin * (i % 2), width - margin * (i % 3)) for i in range(batch)]
+        photos = [made_up_photo(*size, recipe, seed) for seed, size in enumerate(sizes)]
         with self.running():
             use_float32(self.model, device)
             with torch.autocast(self.device.type, enabled=False):
@@ -73,17 +74,21 @@ class Original(ABC):
     def device(self) -> torch.device:
         return next(self.model.parameters(), torch.empty(0)).device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.parameters(), torch.empty(0)).dtype
+
 
 def framework_class(model: Any) -> type:
     """The class of `model`, or the one that it had before `accelerate`."""
     return getattr(type(model), "framework_class", type(model))
 
 
-def made_up_photo(height: int, width: int, seed: int = 0) -> Pixels:
+def made_up_photo(height: int, width: int, recipe: PreprocessSpec | None, seed: int = 0) -> Pixels:
     """Patches of colour under noise, so that coarse feature maps vary too."""
-    random = np.random.default_rng(seed)
-    patches = random.integers(192, size=(height // 13 + 1, width // 19 + 1, 3), dtype=np.uint8)
-    noise = random.integers(64, size=(height, width, 3), dtype=np.uint8)
+    random, channels = np.random.default_rng(seed), len(recipe.mean) if recipe else 3
+    patches = random.integers(192, size=(height // 13 + 1, width // 19 + 1, channels), dtype=np.uint8)
+    noise = random.integers(64, size=(height, width, channels), dtype=np.uint8)
     return patches.repeat(13, 0).repeat(19, 1)[:height, :width] + noise
 
 

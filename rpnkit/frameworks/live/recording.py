@@ -18,7 +18,7 @@ _PROPOSALS, _DETECTIONS = 32, 6  # planted in each image; few, so that the heads
 _WHOLE_IMAGE = 4.1  # as a delta, this makes an anchor 60 times as wide, and NMS leaves few such boxes
 # Errors are shares of a tensor's largest value. The stages are float32, and their inputs are the same on both sides.
 _STAGE_TOLERANCE = 1e-4
-_NETWORK_TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}
+TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}
 _SMALLEST_SCALE = 1e-2  # an untrained network's output may be so near zero that float16 holds none of it
 
 
@@ -106,21 +106,36 @@ class Recording:
     def has_boxes(self) -> bool:
         return any(len(boxes) for boxes in self.tensors["boxes"])
 
-    def first_difference(self, actual: Mapping[str, PerImage], precision: str = "fp32") -> str | None:
-        """A clause about the first tensor in which `actual` differs from this recording, or None."""
-        stages = [*self.spec.steps_of("propose"), *self.spec.steps_of("select_detections")]
-        selected = {name for step in stages for name in step.outputs}
+    def first_difference(self, actual: Mapping[str, PerImage], tolerance: float = TOLERANCES["fp32"]) -> str | None:
+        """A clause about the first tensor in which `actual` differs. `tolerance` is for the networks' outputs."""
         for name, expected in self.tensors.items():
-            tolerance = _STAGE_TOLERANCE if name in selected else _NETWORK_TOLERANCES[precision]
             for expected_part, actual_part in zip(expected, actual[name], strict=True):
                 if actual_part.shape != expected_part.shape:
                     return f"{name} is {list(actual_part.shape)}, but should be {list(expected_part.shape)}"
-                error = _error(expected_part, actual_part, is_map=name in self.spec.extra_outputs)
-                if math.isnan(error):
-                    return f"{name} holds NaN or Inf"
-                if error > tolerance:
-                    return f"{name} is off by {100 * error:.3g}% of its largest value"
+            error = self._error(name, actual)
+            if math.isnan(error):
+                return f"{name} holds NaN or Inf"
+            if error > (_STAGE_TOLERANCE if self._is_selected(name) else tolerance):
+                return f"{name} is off by {100 * error:.3g}% of its largest value"
         return None
+
+    def rounding(self, actual: Mapping[str, PerImage]) -> float:
+        """The largest error among the networks' outputs, where `first_difference` finds none."""
+        return max((self._error(name, actual) for name in self.tensors if not self._is_selected(name)), default=0)
+
+    def _is_selected(self, name: str) -> bool:
+        stages = [*self.spec.steps_of("propose"), *self.spec.steps_of("select_detections")]
+        return any(name in step.outputs for step in stages)
+
+    def _error(self, name: str, tensors: Mapping[str, PerImage]) -> float:
+        expected, actual = (torch.cat([*parts]).cpu() for parts in (self.tensors[name], tensors[name]))
+        if not expected.numel():
+            return 0
+        errors = (actual - expected).abs().where(actual != expected, 0)
+        if name in self.spec.extra_outputs:  # probabilities, where rounding a huge logit may flip a single pixel
+            return float(errors.flatten(1).mean(1).max())
+        largest = float(expected.abs().nan_to_num(0, 0).max())
+        return float(errors.max()) / max(largest, _SMALLEST_SCALE)
 
 
 def row_counts(spec: ModelSpec) -> dict[str, str]:
@@ -137,14 +152,3 @@ def _above(threshold: float, shares: Tensor) -> Tensor:
     """Probabilities at `shares` of the way from `threshold` to 1."""
     least = max(threshold, 0)
     return least + (1 - least) * shares
-
-
-def _error(expected: Tensor, actual: Tensor, is_map: bool) -> float:
-    if not expected.numel():
-        return 0
-    expected, actual = expected.cpu(), actual.cpu()
-    errors = (actual - expected).abs().where(actual != expected, 0)
-    if is_map:  # of probabilities, where rounding a huge logit may flip a single pixel
-        return float(errors.flatten(1).mean(1).max())
-    largest = float(expected.abs().nan_to_num(0, 0).max())
-    return float(errors.max()) / max(largest, _SMALLEST_SCALE)

@@ -18,13 +18,28 @@ from rpnkit.spec.record import Record
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _NO_PART_OF_A_BODY = (
+    "__init__",
+    "body_cache",
     "check",
-    "end_to_end",
+    "conditions",
+    "deformable",
+    "limits",
+    "masks",
+    "model",
     "networks",
+    "norms",
+    "operations",
+    "photo_check",
+    "planting",
     "precision",
+    "preprocess",
     "quantization",
+    "shapes",
     "side_processes",
-    "winograd",
+    "size_search",
+    "sizes",
+    "steps",
+    "trace_errors",
     "writer",
 )
 

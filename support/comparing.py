@@ -53,8 +53,15 @@ def odd_photos():
     return [resized(13, 97, 61), *frames, resized(16, 1080, 1920)]
 
 
-def assert_match(actual, expected, least=0.99, pixels=0.5, score=0.002, mask_iou=0.99):
+def assert_match(actual, expected, least=0.99, **tolerances):
     """At least the share `least` of the detections, over lists of `Found`, pair off within the tolerances."""
+    matched, total = count_matches(actual, expected, **tolerances)
+    assert total >= 5, "too few detections to prove anything"
+    assert matched >= least * total, f"{matched} of {total} detections match"
+
+
+def count_matches(actual, expected, pixels=0.5, score=0.002, mask_iou=0.99, stray_pixels=0):
+    """How many detections pair off, and of how many. `stray_pixels` of a mask may differ however small it is."""
     matched = total = 0
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours.masks is None) == (theirs.masks is None)
@@ -66,13 +73,14 @@ def assert_match(actual, expected, least=0.99, pixels=0.5, score=0.002, mask_iou
         for row, partners in enumerate(close):
             if partners.any():
                 close[:, partner := partners.argmax()] = False
-                matched += ours.masks is None or _iou(ours.masks[row], theirs.masks[partner]) >= mask_iou
+                matched += ours.masks is None or _overlap(
+                    ours.masks[row], theirs.masks[partner], mask_iou, stray_pixels
+                )
         total += max(close.shape)
-    assert total >= 5, "too few detections to prove anything"
-    assert matched >= least * total, f"{matched} of {total} detections match"
+    return matched, total
 
 
-def _iou(first, second):
+def _overlap(first, second, least_iou, stray_pixels):
     assert first.shape == second.shape
-    union = np.unpackbits(first | second).sum()
-    return np.unpackbits(first & second).sum() / union if union else 1
+    differing, union = (int(np.unpackbits(bits).sum()) for bits in (first ^ second, first | second))
+    return differing <= max((1 - least_iou) * union, stray_pixels)

@@ -4,23 +4,31 @@ import argparse
 import os
 import platform
 import sys
+import tempfile
+import time
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from scripts.benchmark import commands, detectors, growth, proposals
+from scripts.benchmark import commands, detectors, exporting, growth, preprocessing, proposals, stages
 from scripts.benchmark.plot import save_plot
-from scripts.benchmark.racing import HEADER, LEAST_AGREEMENT, Result, Track
+from scripts.benchmark.racing import HEADER, Result, Track
 
 PARTS = {
+    "faster": (HEADER, detectors.faster),
+    "mask": (HEADER, detectors.mask),
+    "small": (HEADER, detectors.small),
+    "small-int8": (HEADER, detectors.small_int8),
     "proposals": (HEADER, proposals.headline),
-    "stages": (HEADER, detectors.stages),
-    "detectors": (HEADER, detectors.whole),
+    "stages": (HEADER, stages.stages),
+    "preprocess": (HEADER, preprocessing.frames),
     "run": (HEADER, commands.run),
     "width": (HEADER, proposals.width),
-    "classes": (HEADER, detectors.classes),
+    "classes": (HEADER, stages.classes),
     "growth": (growth.HEADER, growth.growth),
+    "export": (commands.TIMES_HEADER, exporting.resnet50),
+    "export-proposals": (commands.TIMES_HEADER, exporting.post_processor),
     "times": (commands.TIMES_HEADER, commands.times),
 }
 
@@ -29,6 +37,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Time rpnkit beside its peers, and check the answers.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default, all")
     parser.add_argument("--seconds", type=float, default=5, help="for each race, which has at least three rounds")
+    parser.add_argument("--cpu-time", action="store_true", help="time races by the CPU's clock, on a busy machine")
+    parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep large exports there, for the next run")
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
@@ -39,15 +49,18 @@ def main() -> int:
     instructions = torch.backends.cpu.get_cpu_capability()
     print(f"{platform.machine()} with {instructions}, {os.cpu_count()} cores; {', '.join(versions)}")
     results, header = [], None
-    for name in arguments.parts or PARTS:
-        if PARTS[name][0] != header:
-            print(f"\n{(header := PARTS[name][0])}")
-        for row in PARTS[name][1](Track(arguments.seconds)):
-            print(row, flush=True)
-            results += [row] if isinstance(row, Result) else []
+    with tempfile.TemporaryDirectory() as scratch:
+        clock = time.process_time if arguments.cpu_time else time.perf_counter
+        track = Track(arguments.seconds, clock, arguments.models or Path(scratch))
+        for name in arguments.parts or PARTS:
+            if PARTS[name][0] != header:
+                print(f"\n{(header := PARTS[name][0])}")
+            for row in PARTS[name][1](track):
+                print(row, flush=True)
+                results += [row] if isinstance(row, Result) else []
     if arguments.plot:
         save_plot(results, arguments.plot)
-    wrong = [result for result in results if result.least_agreement < LEAST_AGREEMENT]
+    wrong = [result for result in results if not result.is_right]
     for result in wrong:
         print(f"The answers differ in {result.work!r}: {result.agreement}", file=sys.stderr)
     return 1 if wrong else 0

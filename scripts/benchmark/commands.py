@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,9 @@ def run(track: Track) -> Iterator[Result]:
             return share_in_common(_rows_by_photo(ours), _rows_by_photo(theirs), tolerance=0.5)
 
         contenders = {
-            "torchvision loop": Contender(lambda _: _start(*loop), lambda *_: 1.0),  # the standard that we are held to
+            "torchvision loop": Contender(lambda _: start_command(*loop), lambda *_: 1.0),  # the standard
             "`rpnkit run`": Contender(
-                lambda _: _start(RPNKIT, "run", exported_detector(), photos, "-o", ours), agreement
+                lambda _: start_command(RPNKIT, "run", exported_detector(), photos, "-o", ours), agreement
             ),
         }
         yield track.race(f"Mask R-CNN, {_PHOTOS} photos", contenders, 1).result("`rpnkit run`", "torchvision loop")
@@ -51,20 +51,17 @@ def times(track: Track) -> Iterator[str]:
     """Jobs that have no peer."""
     rpn, detector = exported(base_spec()), exported_detector()
     for name, path in (("post-processor", rpn), ("Mask R-CNN", detector)):
-        yield _timed(f"`load`, {name}", lambda path=path: runtime.load(path, threads=1).close(), 15)
-        yield _timed(f"A bare ONNX Runtime session, {name}", lambda path=path: session(path), 15)
+        yield timed(f"`load`, {name}", lambda path=path: runtime.load(path, threads=1).close(), 15)
+        yield timed(f"A bare ONNX Runtime session, {name}", lambda path=path: session(path), 15)
     boxes, scores, _ = (t[0] for t in head_cases(count=1)[0].expected)
     rois, truth = torch.nn.functional.pad(boxes, (1, 0)), torch.nn.functional.pad(boxes[::50], (0, 1), value=1)
-    yield _timed("`proposal_target_layer`, 1,000 RoIs", lambda: proposal_target_layer(rois, scores, truth, 81), 200)
+    yield timed("`proposal_target_layer`, 1,000 RoIs", lambda: proposal_target_layer(rois, scores, truth, 81), 200)
     source, photos = f"{shared('detector')}/small_detector.py:mask_rcnn", shared("coco/images")
     with tempfile.TemporaryDirectory() as name:
-        spec = Path(name, "spec.json")
-        spec.write_text(json.dumps(base_spec().to_dict()))
         jobs = {
             "`rpnkit --help`": (15, "--help"),
             "`inspect`, post-processor": (5, "inspect", rpn),
             "`run`, one photo": (5, "run", detector, min(photos.iterdir()), "-o", f"{name}/results.json"),
-            "`export`, post-processor": (3, "export", spec, "-o", f"{name}/rpn.onnx"),
             "`export`, Mask R-CNN": (3, "export", source, "-o", f"{name}/model.onnx"),
             "`build`, post-processor, `plain`": (3, "build", rpn, "-o", f"{name}/rpn.plan", "--lowering", "plain"),
             "`build`, Mask R-CNN, `plain`": (3, "build", detector, "-o", f"{name}/model.plan", "--lowering", "plain"),
@@ -73,23 +70,27 @@ def times(track: Track) -> Iterator[str]:
             "`demo`": (3, "demo", "-o", f"{name}/demo"),
         }
         for job, (runs, *arguments) in jobs.items():
-            yield _timed(job, lambda arguments=arguments: _start(RPNKIT, *arguments), runs)
+            yield timed(job, lambda arguments=arguments: start_command(RPNKIT, *arguments), runs)
 
 
-def _start(*command: Any) -> None:
+def start_command(*command: Any, **environment: str) -> None:
     every_core = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    subprocess.run(command, check=True, capture_output=True, env=every_core)
+    subprocess.run(command, check=True, capture_output=True, env=every_core | environment)
 
 
-def _timed(job: str, call: Callable[[], Any], runs: int) -> str:
+def timed(job: str, call: Callable[[], Any], runs: int) -> str:
     seconds = []
     for _ in range(runs):
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
+    return times_row(job, seconds)
+
+
+def times_row(job: str, seconds: Sequence[float]) -> str:
     scale, unit = (1, "s") if min(seconds) > 0.5 else (1e3, "ms")
     low, median, high = scale * np.percentile(seconds, [0, 50, 100])
-    return f"| {job} | {median:.1f} {unit} | {low:.1f} to {high:.1f} | {runs} |"
+    return f"| {job} | {median:.1f} {unit} | {low:.1f} to {high:.1f} | {len(seconds)} |"
 
 
 def _rows_by_photo(path: Path) -> list[list[list[float]]]:

@@ -1,169 +1,102 @@
-"""Whole detectors, and their irregular stages with the networks taken out."""
+"""Whole detectors, from a photo's pixels to its objects."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
-from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch import nn
 
 import rpnkit
 from rpnkit import runtime
 from rpnkit.export import to_onnx
-from scripts.benchmark.inputs import as_tensor, detector_with_classes, photo
-from scripts.benchmark.peers import exported_by_torchvision
-from scripts.benchmark.proposals import ACCELERATE, EAGER, EXPORT, ONNX
-from scripts.benchmark.racing import Contender, Result, Track, share_in_common
+from scripts.benchmark import peers, resnet50
+from scripts.benchmark.answers import Found, OnePhoto, agreement_with, confident_objects_kept, in_pytorch, pasted
+from scripts.benchmark.inputs import as_tensor, photo
+from scripts.benchmark.proposals import ACCELERATE, EAGER, EXPORT, OPENVINO
+from scripts.benchmark.racing import Contender, Laps, Result, Track
 from support.cases import small_detector
-from support.models import exported_detector, session
+from support.models import exported_detector
 
-DETECT = "`detect`"
-_NETWORKS = ("transform", "backbone", "rpn.head", "roi_heads.box_head", "roi_heads.box_predictor")
-_MASK_NETWORKS = ("roi_heads.mask_head", "roi_heads.mask_predictor")
-_SCALE = np.float32([1, 1, 1, 1, 250, 1, 0.01])  # 0.5 is half a pixel, 0.002 in score, or 50 pixels of a mask's area
+DETECT, INT8 = "`detect`", "`detect`, INT8"
+_SMALL = (480, 640)
+_CALIBRATING, _UNSEEN = range(0, 23, 2), range(1, 23, 2)  # of the test photos
+_LEAST_KEPT = 0.9
 
-Found = Sequence[Any]  # boxes, labels, scores and, if there are any, masks at the photo's size
+Route = Callable[[np.ndarray], Found]
 
 
-def whole(track: Track) -> Iterator[Result]:
-    for name, masks in (("Faster", False), ("Mask", True)):
-        build = small_detector().mask_rcnn if masks else small_detector().faster_rcnn
-        photos, model = _photos(), build()
-        agreement = _agreement_with(model, photos)
-        legacy = exported_by_torchvision(_OnePhoto(build()), [as_tensor(photos[0])])
-        with runtime.load(exported_detector(masks), threads=1) as ours:
-            runs = {
-                DETECT: lambda pixels: _pasted(ours.detect([pixels])[0]),
-                ACCELERATE: partial(_in_pytorch, rpnkit.accelerate(model)),
-                EAGER: partial(_in_pytorch, model),
-                EXPORT: lambda pixels, legacy=legacy: legacy([as_tensor(pixels)]),
-            }
-            contenders = {key: Contender(lambda i, r=run, p=photos: r(p[i]), agreement) for key, run in runs.items()}
-            laps = track.race(f"Whole {name} R-CNN", contenders, len(photos))
-        yield laps.result(DETECT, EAGER, EXPORT)
+def faster(track: Track) -> Iterator[Result]:
+    """INT8 has every layer, and promises no agreement. What it keeps of seeded weights' objects is only shown."""
+    model, photos = resnet50.faster_rcnn(), [photo(1, resnet50.SIZE)]
+    in_float = _detect(track.kept("faster.onnx", partial(to_onnx, model)))
+    all_in_int8 = partial(to_onnx, model, precision="int8", calibration=[photo(0), photo(2)], min_agreement=0)
+    in_int8 = _detect(track.kept("faster-int8.onnx", all_in_int8))
+    others = _peers(track, "faster", model, photos)
+    lossy = {INT8: _lossy(in_int8, model, photos, photos)}
+    laps = _race(track, "Faster R-CNN ResNet-50", model, photos, {DETECT: in_float} | others, lossy)
+    yield from (laps.result(DETECT, peer) for peer in others)
+    yield laps.result(INT8, *others, required=0)
+
+
+def mask(track: Track) -> Iterator[Result]:
+    model, photos = resnet50.mask_rcnn(), [photo(1, resnet50.SIZE)]
+    ours, others = _detect(track.kept("mask.onnx", partial(to_onnx, model))), _peers(track, "mask", model, photos)
+    yield _race(track, "Mask R-CNN ResNet-50", model, photos, {DETECT: ours} | others).result(DETECT, *others)
+
+
+def small(track: Track) -> Iterator[Result]:
+    photos = [photo(number, _SMALL) for number in range(4)]
+    for name, build in (("Faster", small_detector().faster_rcnn), ("Mask", small_detector().mask_rcnn)):
+        ours = {
+            DETECT: _detect(exported_detector(masks=name == "Mask")),
+            ACCELERATE: partial(in_pytorch, rpnkit.accelerate(build())),
+        }
+        others = _peers(track, f"small-{name}", build(), photos)
+        laps = _race(track, f"Small {name} R-CNN", build(), photos, ours | others)
+        yield laps.result(DETECT, *others)
         yield laps.result(ACCELERATE, EAGER)
 
 
-def stages(track: Track) -> Iterator[Result]:
-    yield from _race_stages(track, "Stages of Mask R-CNN", small_detector().mask_rcnn, exported_detector())
+def small_int8(track: Track) -> Iterator[Result]:
+    """With the default agreement. Half of the photos calibrate it, and it is judged on the others."""
+    model, photos = small_detector().mask_rcnn(), [photo(number, _SMALL) for number in _UNSEEN[:4]]
+    export = partial(to_onnx, model, precision="int8", calibration=[photo(number) for number in _CALIBRATING])
+    ours = _lossy(_detect(track.kept("small-int8.onnx", export)), model, photos, [photo(n) for n in _UNSEEN])
+    others = _peers(track, "small-Mask", model, photos)
+    laps = _race(track, "Small Mask R-CNN", model, photos, others, {INT8: ours})
+    yield laps.result(INT8, *others, required=_LEAST_KEPT)
 
 
-def classes(track: Track) -> Iterator[Result]:
-    with tempfile.TemporaryDirectory() as folder:
-        for count in (1, 80, 1203):
-            build, path = partial(detector_with_classes, count), Path(folder, "detector.onnx")
-            to_onnx(build(), path)
-            yield from _race_stages(track, f"Stages of Faster R-CNN, {count:,} class{'es' * (count > 1)}", build, path)
+def _detect(path: Path) -> Route:
+    model = runtime.load(path, threads=1)
+    return lambda pixels: pasted(model.detect([pixels])[0])
 
 
-def _race_stages(track: Track, work: str, build: Callable[[], nn.Module], path: Path) -> Iterator[Result]:
-    """Each contender is handed what its own networks returned for the photo."""
-    photos = _photos()
-    agreement = _agreement_with(build(), photos)
-    eager, fast = _Hollow(build(), photos), _Hollow(rpnkit.accelerate(build()), photos)
-    legacy, ours = exported_by_torchvision(eager, eager.recorded[0], dynamic_rows=True), _hollow_file(path, photos)
-    contenders = {
-        ONNX: Contender(ours, agreement),
-        ACCELERATE: Contender(lambda i: fast(*fast.recorded[i])[0], agreement),
-        EAGER: Contender(lambda i: eager(*eager.recorded[i])[0], agreement),
-        EXPORT: Contender(lambda i: legacy(eager.recorded[i])[: -len(eager.pooled)], agreement),
-    }
-    laps = track.race(work, contenders, len(photos))
-    yield laps.result(ONNX, EAGER, EXPORT)
-    yield laps.result(ACCELERATE, EAGER, EXPORT)
+def _peers(track: Track, name: str, model: nn.Module, photos: Sequence[np.ndarray]) -> dict[str, Route]:
+    """The photos have one size, since torchvision's export returns wrong boxes at some that it was not traced at."""
+    export = partial(peers.export_as_torchvision_does, OnePhoto(model), [as_tensor(photos[0])])
+    path = track.kept(f"{name}-torchvision.onnx", export)
+    runtimes = {EXPORT: peers.in_onnx_runtime(path)}
+    if not model.roi_heads.has_mask():  # OpenVINO cannot read the loop that pastes the masks
+        runtimes[OPENVINO] = peers.in_openvino(path)
+    exported = {peer: lambda pixels, run=run: run([as_tensor(pixels)]) for peer, run in runtimes.items()}
+    return {EAGER: partial(in_pytorch, model)} | exported
 
 
-def _photos() -> list[np.ndarray]:
-    """Of one size, since torchvision's export returns wrong boxes at some sizes that it was not traced at."""
-    return [photo(number, (480, 640)) for number in range(4)]
+def _lossy(route: Route, model: nn.Module, timed: Sequence[np.ndarray], judged: Sequence[np.ndarray]) -> Contender:
+    kept = confident_objects_kept([in_pytorch(model, pixels) for pixels in judged], [route(p) for p in judged])
+    return Contender(lambda i: route(timed[i]), lambda *_: kept)
 
 
-class _OnePhoto(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.eval()
-
-    def forward(self, image: Tensor) -> Found:
-        (found,) = self.model([image])
-        return [found[key] for key in ("boxes", "labels", "scores", "masks") if key in found]
-
-
-class _Hollow(nn.Module):
-    """A torchvision detector that takes its networks' outputs as inputs, and also returns what it pools for them."""
-
-    def __init__(self, model: nn.Module, photos: Sequence[np.ndarray]) -> None:
-        super().__init__()
-        self.outputs: dict[str, Any] = {}
-        self.pooled: dict[str, Tensor] = {}
-        self.recorded: list[list[Tensor]] = []
-        for name in _NETWORKS + _MASK_NETWORKS * model.roi_heads.has_mask():
-            network = model.get_submodule(name)
-            network.forward = partial(self._call_once, name, network.forward)
-        self.whole, self.image = _OnePhoto(model), as_tensor(photos[0])
-        for pixels in photos:
-            self.outputs = {}
-            self.whole(as_tensor(pixels))
-            self.resized = self.outputs.pop("transform")  # only its sizes are read
-            tensors, self.layout = tree_flatten(self.outputs)
-            self.recorded.append(tensors)
-        self.eval()
-
-    def _call_once(self, name: str, network: Callable, *inputs: Any) -> Any:
-        if name.endswith("_head"):
-            self.pooled[name] = inputs[0]
-        if name not in self.outputs:
-            self.outputs[name] = network(*inputs)
-        return self.outputs[name]
-
-    def forward(self, *recorded: Tensor) -> tuple[Found, list[Tensor]]:
-        self.outputs = tree_unflatten(recorded, self.layout) | {"transform": self.resized}
-        return self.whole(self.image), list(self.pooled.values())
-
-
-def _hollow_file(path: Path, photos: Sequence[np.ndarray]) -> Callable[[int], Found]:
-    """The same for our file, whose graph is cut at each tensor that a network hands to a stage."""
-    model, spec = ir.load(path), runtime.read_spec(path)
-    graph, batches = model.graph, [runtime.preprocess(spec, [pixels])[0] for pixels in photos]
-    ours = [node for node in graph if node.domain == "rpnkit"]
-    cut = list({value: None for node in ours for value in node.inputs if value.producer() not in (None, *ours)})
-    graph.outputs.extend(cut)
-    full, names = session(ir.to_proto(model).SerializeToString()), [value.name for value in cut]
-    feeds = [batch.inputs | dict(zip(names, full.run(names, batch.inputs), strict=True)) for batch in batches]
-    graph.outputs[-len(cut) :] = [node.outputs[0] for node in ours if node.op_type.startswith("MultiLevelRoiAlign")]
-    for value in cut:
-        graph.inputs.append(ir.val(value.name, value.dtype, value.shape))
-        value.name += "_unused"
-        value.replace_all_uses_with(graph.inputs[-1])
-    RemoveUnusedNodesPass()(model)
-    hollow = session(ir.to_proto(model).SerializeToString())
-
-    def run(i: int) -> Found:
-        outputs = dict(zip(spec.output_names, hollow.run(None, feeds[i]), strict=False))
-        return _pasted(runtime.postprocess(spec, batches[i], outputs)[0])
-
-    return run
-
-
-def _in_pytorch(model: nn.Module, pixels: np.ndarray) -> Found:
-    return _OnePhoto(model)(as_tensor(pixels))
-
-
-def _pasted(found: runtime.Detections) -> Found:
-    return found.boxes, found.labels, found.scores, *([] if found.box_masks is None else [found.full_masks()])
-
-
-def _agreement_with(model: nn.Module, photos: Sequence[np.ndarray]) -> Callable[[int, Found], float]:
-    expected = [_rows(_in_pytorch(model, pixels)) for pixels in photos]
-    return lambda i, found: share_in_common([_rows(found)], [expected[i]], tolerance=0.5)
-
-
-def _rows(found: Found) -> np.ndarray:
-    boxes, labels, scores, *masks = map(np.asarray, found)
-    areas = [np.count_nonzero(mask > 0.5) for mask in masks[0]] if masks else np.zeros(len(boxes))
-    return np.column_stack([boxes, scores, labels, areas]) * _SCALE
+def _race(
+    track: Track,
+    work: str,
+    model: nn.Module,
+    photos: Sequence[np.ndarray],
+    exact: dict[str, Route],
+    lossy: dict[str, Contender] | None = None,
+) -> Laps:
+    agreement = agreement_with(model, photos)
+    contenders = {name: Contender(lambda i, route=route: route(photos[i]), agreement) for name, route in exact.items()}
+    return track.race(work, contenders | (lossy or {}), len(photos))

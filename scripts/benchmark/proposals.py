@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rpnkit import reference, runtime
-from rpnkit.frameworks.acceleration.inference import stages_for
+from rpnkit.reference import tuned
 from rpnkit.reference.proposals import grid_anchors
 from rpnkit.spec import DIALECTS
 from scripts.benchmark import inputs, peers
@@ -67,7 +67,7 @@ def _race(track: Track, work: str, cases: Sequence[Case], others: dict[str, Cont
     def peer(run: Callable[[Any], Any]) -> Contender:
         return Contender(lambda i: run(heads[i]), lambda i, boxes: None if tied else _in_common(boxes, theirs[i]))
 
-    eager, stages = peers.TorchvisionProposals(theirs[0]), stages_for(torch.device("cpu"))
+    eager = peers.TorchvisionProposals(theirs[0])
     with runtime.load(exported(spec), threads=1) as model:
         contenders = {
             ONNX: Contender(lambda i: tuple(model.infer(feeds[i]).values()), exact),
@@ -76,7 +76,7 @@ def _race(track: Track, work: str, cases: Sequence[Case], others: dict[str, Cont
             OPENVINO: peer(peers.openvino_proposals(theirs[0])),
         }
         if spec.rules.second_stage:  # the frameworks that `accelerate` takes
-            contenders[ACCELERATE] = Contender(lambda i: stages.propose(spec, *cases[i].inputs), exact)
+            contenders[ACCELERATE] = Contender(lambda i: tuned.propose(spec, *cases[i].inputs), exact)
         return track.race(work, contenders | (others or {}), len(cases))
 
 

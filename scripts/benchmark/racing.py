@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,14 @@ class Result:
     spread: tuple[float, float]
     rounds: int
     agreement: dict[str, float | None]
+    required: float = LEAST_AGREEMENT  # of our interface, which may be lossy
+
+    @property
+    def is_right(self) -> bool:
+        return all(
+            share is None or share >= (self.required if name == self.interface else LEAST_AGREEMENT)
+            for name, share in self.agreement.items()
+        )
 
     @property
     def least_agreement(self) -> float:
@@ -55,20 +64,30 @@ class Laps:
     seconds: dict[str, NDArray[np.float64]]  # a round's mean over the inputs
     agreement: dict[str, float | None]
 
-    def result(self, ours: str, *peers: str) -> Result:
+    def result(self, ours: str, *peers: str, required: float = LEAST_AGREEMENT) -> Result:
         ms = {name: 1e3 * float(np.median(self.seconds[name])) for name in (ours, *peers)}
         fastest = min(peers, key=ms.__getitem__)
         low, ratio, high = np.percentile(self.seconds[fastest] / self.seconds[ours], [10, 50, 90]).tolist()
         agreement = {name: self.agreement[name] for name in ms}
-        return Result(
-            self.work, ours, ms.pop(ours), ms, fastest, ratio, (low, high), len(self.seconds[ours]), agreement
-        )
+        rounds = len(self.seconds[ours])
+        return Result(self.work, ours, ms.pop(ours), ms, fastest, ratio, (low, high), rounds, agreement, required)
 
 
 @dataclass(frozen=True)
 class Track:
     seconds: float  # for each race, which has at least three rounds
     clock: Callable[[], float] = time.perf_counter
+    models: Path = Path("build/benchmark")
+
+    def kept(self, name: str, write: Callable[[Path], object]) -> Path:
+        """The file `name` among the models, which `write` makes if it is not there yet."""
+        path = self.models / name
+        if not path.exists():
+            self.models.mkdir(parents=True, exist_ok=True)
+            unfinished = path.with_name(f"unfinished-{name}")
+            write(unfinished)
+            unfinished.rename(path)
+        return path
 
     def race(self, work: str, contenders: Mapping[str, Contender], inputs: int) -> Laps:
         """The first run on each input is checked, and warms the contender up."""

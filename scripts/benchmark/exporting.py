@@ -1,0 +1,76 @@
+"""How long an export takes, with its check, in a fresh process that may use every core."""
+
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from rpnkit.export import to_onnx
+from scripts.benchmark.answers import OnePhoto
+from scripts.benchmark.commands import RPNKIT, start_command, times_row
+from scripts.benchmark.inputs import as_tensor, base_spec, photo
+from scripts.benchmark.peers import export_as_torchvision_does
+from scripts.benchmark.racing import Track
+from scripts.benchmark.resnet50 import SIZE, faster_rcnn
+
+_ROUNDS = 3
+
+
+def resnet50(_: Track) -> Iterator[str]:
+    """Only the call is timed, on a model that is already built."""
+    jobs = {
+        "torchvision's export of Faster R-CNN ResNet-50": _in_fresh_process(by_torchvision=True),
+        "`to_onnx` of it, first": _in_fresh_process(by_torchvision=False),
+        "`to_onnx` of it, again": _in_fresh_process(by_torchvision=False),
+    }
+    yield from _in_turn(jobs)
+
+
+def post_processor(_: Track) -> Iterator[str]:
+    """The whole command is timed."""
+
+    def export(folder: Path) -> float:
+        spec = folder / "spec.json"
+        spec.write_text(json.dumps(base_spec().to_dict()))
+        start = time.perf_counter()
+        start_command(RPNKIT, "export", spec, "-o", folder / "rpn.onnx", XDG_CACHE_HOME=str(folder))
+        return time.perf_counter() - start
+
+    yield from _in_turn({"`export`, post-processor, first": export, "`export`, post-processor, again": export})
+
+
+def _in_turn(jobs: dict[str, Callable[[Path], float]]) -> Iterator[str]:
+    """Each job gives its seconds. A round's jobs share a cache of traced bodies, which starts empty."""
+    seconds = defaultdict(list)
+    for _ in range(_ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, job in jobs.items():
+                seconds[name].append(job(Path(folder)))
+    return (times_row(name, runs) for name, runs in seconds.items())
+
+
+def _in_fresh_process(by_torchvision: bool) -> Callable[[Path], float]:
+    def job(folder: Path) -> float:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_export_resnet50, folder, by_torchvision).result()
+
+    return job
+
+
+def _export_resnet50(folder: Path, by_torchvision: bool) -> float:
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    torch.set_num_threads(os.cpu_count() or 1)
+    model, image = faster_rcnn(), as_tensor(photo(0, SIZE))
+    start = time.perf_counter()
+    if by_torchvision:
+        export_as_torchvision_does(OnePhoto(model), [image], folder / "model.onnx")
+    else:
+        to_onnx(model, folder / "model.onnx")
+    return time.perf_counter() - start

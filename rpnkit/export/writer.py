@@ -44,6 +44,7 @@ def to_onnx(
     end_to_end: bool = False,
     calibration: Calibration | None = None,
     min_agreement: float | None = None,
+    bit_depth: int | None = None,
     progress: Callable[[str], object] = lambda phase: None,
 ) -> ModelSpec:
     """Write `source` as one ONNX file of standard operators, with dynamic batch, height and width.
@@ -60,6 +61,7 @@ def to_onnx(
         end_to_end: take raw uint8 photos, and return boxes in their pixels.
         calibration: for int8, photos like those that the model will see: files, folders or arrays.
         min_agreement: for int8, the share of float32's confident objects that it must keep; 0.95 by default.
+        bit_depth: for int8, how many bits of a 16-bit calibration photo are used.
         progress: is told of each phase as it starts.
 
     Returns:
@@ -72,7 +74,7 @@ def to_onnx(
     for option, value, known in (("precision", precision, get_args(Precision)), ("target", target, get_args(Target))):
         if value not in known:
             raise InputError(unknown_name(option, str(value), known))
-    photos = calibration_photos(precision, calibration, min_agreement)
+    photos = calibration_photos(precision, calibration, min_agreement, bit_depth)
     require("onnxruntime", "cpu", "Exporting runs each file against its model before keeping it. That")
     source = as_source(source, proposals_only, preprocess)
     if end_to_end or precision == "int8":

@@ -17,7 +17,7 @@ from rpnkit.export.planting import Arrays, PlantedFile, RunFailed
 from rpnkit.export.size_search import SizeSearch, Trial, WrongAtEverySize
 from rpnkit.frameworks import Source
 from rpnkit.frameworks.live.frameworkless import PlainSteps
-from rpnkit.frameworks.live.original import made_up_photo
+from rpnkit.frameworks.live.original import made_up_photo, only_size
 from rpnkit.frameworks.live.recording import TOLERANCES, Recording
 from rpnkit.frameworks.live.refusals import describe_error
 from rpnkit.reference import Detector
@@ -46,8 +46,7 @@ def check_file(contents: Sequence[bytes], source: Source, spec: ModelSpec, condi
     search, recipe = SizeSearch(conditions, side_multiple(spec)), spec.preprocess
     trials = _Trials(contents, source, spec, search)
     try:
-        if recipe and recipe.fixed_size:
-            size = conditions.traced_size
+        if size := only_size(recipe):
             if failed := next((t for t in (Trial(3, *size), Trial(1, *size)) if not trials.passes(t)), None):
                 raise WrongAtEverySize(failed)
             valid_sizes: ValidSizes | None = ValidSizes(smallest=size, largest=size)

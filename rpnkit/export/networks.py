@@ -1,5 +1,6 @@
 """Tracing a post-processor, a detector or a user's own network, with its tensors named."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from rpnkit.export.tracing import Example, trace
 from rpnkit.frameworks import Source, load_source
 from rpnkit.frameworks.live.borrowing import borrowed, use_float32
 from rpnkit.frameworks.live.frameworkless import OwnNetwork, PlainSteps
+from rpnkit.frameworks.live.original import only_size
 from rpnkit.frameworks.live.refusals import describe_error
 from rpnkit.reference import Detector
 from rpnkit.reference.detector import by_file_name
@@ -63,7 +65,7 @@ def ordinary_sizes(spec: ModelSpec) -> list[Size]:
 def side_multiple(spec: ModelSpec) -> int:
     """What the sides of the network's input are multiples of. With no recipe, that is taken to be a coarse stride."""
     if spec.preprocess:
-        return spec.preprocess.size_divisible
+        return math.lcm(spec.preprocess.size_divisible, spec.preprocess.canvas.divisor if spec.preprocess.canvas else 1)
     strides = spec.proposals.strides
     return max((stride for stride in strides if stride <= _LARGEST_PADDING), default=strides[0])
 
@@ -79,7 +81,7 @@ def trace_source(source: Source, precision: str) -> tuple[ir.Model, Conditions]:
     with borrowed(source.original.model), borrowed(network), torch.no_grad():
         use_float32(network, "cpu")
         network.eval()
-        images = torch.zeros(TRACED_BATCH, 3, *size)
+        images = torch.zeros(TRACED_BATCH, _channels(source.spec), *size)
         image_sizes = torch.tensor([size] * TRACED_BATCH, dtype=torch.int32)
         examples: list[Example] = [(images, (0, 2, 3)), (image_sizes, (0,))]
         trace_it = _trace_detector if isinstance(network, Detector) else _trace_own_network
@@ -88,11 +90,15 @@ def trace_source(source: Source, precision: str) -> tuple[ir.Model, Conditions]:
     return model, watcher.conditions(size, model)
 
 
+def _channels(spec: ModelSpec) -> int:
+    return spec.preprocess.channels if spec.preprocess else 3
+
+
 def _size_to_trace(spec: ModelSpec) -> Size:
     """The size of an ordinary photo, so that a branch on the size goes the way that it does in use."""
+    if size := only_size(spec.preprocess):
+        return size
     height, width = next(iter(ordinary_sizes(spec)), _TRACED_SIZE)
-    if spec.preprocess and spec.preprocess.fixed_size:
-        return height, width
     # Tracing takes a map of one cell as fixed, and two equal sides as one.
     multiple, coarsest = side_multiple(spec), max(spec.proposals.strides)
     height = max(height, 2 * coarsest)
@@ -125,7 +131,7 @@ def _trace_own_network(source: Source, examples: Sequence[Example]) -> tuple[ir.
         raise
     except Exception as error:  # it is the user's code
         raise InputError(
-            f"The model fails on an RGB image of {list(examples[0][0].shape[2:])} with {describe_error(error)}. "
+            f"The model fails on an image of {list(examples[0][0].shape[1:])} with {describe_error(error)}. "
             "It must take (images, image_sizes). If it takes one size only, give its `preprocess` that fixed_size."
         ) from error
     with explained(watcher):
@@ -155,8 +161,8 @@ def _trace_detector(source: Source, examples: Sequence[Example]) -> tuple[ir.Mod
 def _border_names(detector: Detector) -> list[str]:
     """Of every tensor that a step writes. Only running the backbone tells how many feature maps it gives."""
     spec, multiple = detector.spec, side_multiple(detector.spec)
-    size = (spec.preprocess and spec.preprocess.fixed_size) or (_SMALL_SIDE, _SMALL_SIDE)
-    images = torch.zeros(1, 3, *(side + -side % multiple for side in size))
+    size = only_size(spec.preprocess) or (_SMALL_SIDE, _SMALL_SIDE)
+    images = torch.zeros(1, _channels(spec), *(side + -side % multiple for side in size))
     levels = [None] * spec.proposals.levels
     written: dict[str, Any] = {name: levels for step in spec.steps for name in step.outputs}
     return list(by_file_name(written | detector.run_step(spec.steps[0], {"images": images})))

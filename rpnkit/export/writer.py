@@ -19,7 +19,7 @@ import rpnkit
 from rpnkit.errors import InputError, require, unknown_name
 from rpnkit.export.check import check_end_to_end, check_file
 from rpnkit.export.conditions import Conditions
-from rpnkit.export.end_to_end import take_photos
+from rpnkit.export.end_to_end import end_to_end_recipe, take_photos
 from rpnkit.export.networks import as_source, trace_source
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.quantization import Calibration, calibration_photos, quantize_networks
@@ -79,6 +79,8 @@ def to_onnx(
     source = as_source(source, proposals_only, preprocess)
     if end_to_end or precision == "int8":
         _require_photos(source.spec, "--end-to-end" if end_to_end else "--precision int8")
+    if end_to_end:
+        end_to_end_recipe(source.spec)
 
     progress("Tracing")
     versions = {name: version(name) for name in ("torch", "onnx", "onnxscript")} | {"rpnkit": rpnkit.__version__}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
@@ -12,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 from rpnkit.errors import InputError, RequirementError, require
 from rpnkit.files import StrPath
 from rpnkit.frameworks.loading.class_names import read_classes
-from rpnkit.frameworks.models import OWN_NETWORK_ROUTE, adapter_of
+from rpnkit.frameworks.models import ADAPTERS, OWN_NETWORK_ROUTE, adapter_of
 from rpnkit.frameworks.source import Source
 from rpnkit.spec import ProposalSpec
-from rpnkit.spec.configs import load_yaml, recognise
+from rpnkit.spec.configs import load_yaml, python_dialect, recognise
 from rpnkit.spec.configs.overrides import parse_value
 
 if TYPE_CHECKING:
@@ -28,6 +29,24 @@ _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".pkl", ".ckpt", ".safetensors", ".bin")
 _FORMS = "A SOURCE is a spec file, a framework's config file, torchvision:NAME, FILE.py:function or module:function."
 
 
+@dataclass(frozen=True)
+class _Weights:
+    """The options that say where a model's weights come from."""
+
+    path: StrPath | None
+    key: str | None
+    random: bool | None
+
+    def read(self, wanted: Collection[str] = ()) -> Checkpoint | None:
+        from rpnkit.frameworks.loading.checkpoints import read_checkpoint
+
+        if self.path == "DEFAULT" and not Path(self.path).exists():
+            raise InputError(
+                "--weights DEFAULT is for a SOURCE of the form torchvision:NAME. Give a checkpoint's path."
+            )
+        return None if self.path is None else read_checkpoint(self.path, self.key, wanted)
+
+
 def load_source(
     source: StrPath | nn.Module | ProposalSpec | Source,
     weights: StrPath | None = None,
@@ -35,16 +54,20 @@ def load_source(
     class_names: StrPath | Sequence[str] | None = None,
     proposals_only: bool = False,
     random_weights: bool | None = None,
+    weights_key: str | None = None,
 ) -> Source:
     """Read a SOURCE with its options, as the commands do. docs/detectors.md lists the forms and the keys of each.
 
     A live model is left as it is. `random_weights` is None where the caller has no such option to advise.
+    `weights_key` chooses among the checkpoint's sets of weights, such as `model_ema`.
     """
     overrides = {key: parse_value(value) for key, value in (overrides or {}).items()}
     if weights is not None and random_weights:
         raise InputError("--weights and --random-weights exclude each other. Give one of them.")
+    if weights is None and weights_key is not None:
+        raise InputError("--weights-key chooses within a checkpoint, but none is given. Add --weights FILE.")
     if isinstance(source, str | PathLike):
-        loaded = _from_text(str(source), weights, overrides, proposals_only, random_weights)
+        loaded = _from_text(str(source), _Weights(weights, weights_key, random_weights), overrides, proposals_only)
     elif weights is not None or random_weights:
         raise InputError(f"Weights do not apply to a {type(source).__name__} object. Load them into the model first.")
     else:
@@ -57,32 +80,30 @@ def load_source(
     return loaded.describe(class_names=names, category_ids=ids)
 
 
-def _from_text(
-    source: str,
-    weights: StrPath | None,
-    overrides: Mapping[str, Any],
-    proposals_only: bool,
-    random_weights: bool | None,
-) -> Source:
+def _from_text(source: str, weights: _Weights, overrides: Mapping[str, Any], proposals_only: bool) -> Source:
     if Path(source).is_file():
-        return _from_file(source, weights, overrides, proposals_only, bool(random_weights))
+        return _from_file(source, weights, overrides, proposals_only)
     if source.startswith("torchvision:"):
-        if weights is None and not random_weights:
-            other_way = "" if random_weights is None else ", or --random-weights to time the architecture"
-            raise InputError(
-                f"{source} has no weights, and rpnkit downloads none. Give a checkpoint with --weights FILE{other_way}."
-            )
         _require_torch(source)
-        from rpnkit.frameworks.torchvision import stock_source
+        from rpnkit.frameworks.torchvision import published_file, require_stock_name, stock_source
 
-        checkpoint = _read(weights)
-        loaded = stock_source(source.partition(":")[2], checkpoint, overrides, proposals_only)
+        name = source.partition(":")[2]
+        require_stock_name(name)
+        if weights.path is None and not weights.random:
+            other_way = "" if weights.random is None else ", or --random-weights to time the architecture"
+            raise InputError(
+                f"{source} has no weights. Give a checkpoint with --weights FILE, or torchvision's own with "
+                f"--weights DEFAULT{other_way}."
+            )
+        published = published_file(name, weights.path)
+        checkpoint = replace(weights, path=published or weights.path).read()
+        loaded = stock_source(name, checkpoint, overrides, proposals_only)
     elif match := _FUNCTION.fullmatch(source):
         _require_torch(source)
         from rpnkit.frameworks.loading.user_code import call_for_model
 
-        checkpoint, model = _read(weights), call_for_model(match["home"], match["name"])
-        if checkpoint:
+        model = call_for_model(match["home"], match["name"])
+        if checkpoint := weights.read(model.state_dict().keys()):
             checkpoint.load_into(model)
         loaded = _from_object(model, overrides, proposals_only)
     else:
@@ -118,39 +139,38 @@ def _from_object(model: Any, overrides: Mapping[str, Any], proposals_only: bool)
     return loaded
 
 
-def _from_file(
-    path: str, weights: StrPath | None, overrides: Mapping[str, Any], proposals_only: bool, random_weights: bool
-) -> Source:
+def _from_file(path: str, weights: _Weights, overrides: Mapping[str, Any], proposals_only: bool) -> Source:
     suffix = Path(path).suffix.lower()
     if suffix in _CHECKPOINT_SUFFIXES:
         raise InputError(f"{path} is a checkpoint, which holds no architecture. Give it with --weights. {_FORMS}")
     if suffix in (".onnx", ".plan"):
         raise InputError(f"{path} is an exported model, not a SOURCE. {_FORMS}")
-    if weights is None and not random_weights:
+    if weights.path is None and not weights.random:
         return Source.of_postprocessor(ProposalSpec.from_file(path, overrides))
-    if suffix == ".py":
-        raise InputError(
-            f"If {path} builds a model, name the function: {path}:function. If it is an mmdetection config, "
-            f"leave the weights out to get the post-processor. {OWN_NETWORK_ROUTE}"
-        )
-    config, overrides = load_yaml(path), dict(overrides)
+    overrides = dict(overrides)
     asked = overrides.pop("dialect", None)
-    dialect = None if "dialect" in config else asked or recognise(config)
-    if dialect != "detectron2":
+    if suffix == ".py":
+        config, dialect = None, asked or python_dialect(path)
+    else:
+        config = load_yaml(path)
+        dialect = None if "dialect" in config else asked or recognise(config)
+    adapter = next((adapter for adapter in ADAPTERS if dialect and adapter.dialect == dialect), None)
+    if adapter is None:
         raise InputError(
-            f"Weights cannot be loaded: {path} is {f'a config of {dialect}' if dialect else 'a spec'}, and only "
-            f"detectron2's configs take them. Leave them out to get the post-processor. {OWN_NETWORK_ROUTE}"
+            f"Weights cannot be loaded: {path} is {f'a config of {dialect}' if dialect else 'a spec'}, from which "
+            f"rpnkit builds no networks. Leave them out to get the post-processor. {OWN_NETWORK_ROUTE}"
         )
-    if find_spec("detectron2") is None:
+    if adapter.requires and find_spec(adapter.requires) is None:
+        function = f" If the file is no config but builds a model, name the function: {path}:function."
         raise RequirementError(
-            f"Building the model of {path} needs detectron2, which is not installed. Install rpnkit in the "
-            "environment that trained it, or leave the weights out to get the post-processor."
+            f"Building the model of {path} needs {adapter.requires}, which is not installed. Install rpnkit in the "
+            f"environment that trained it, or leave the weights out to get the post-processor."
+            + ("" if config else function)
         )
     _require_torch(path)
-    from rpnkit.frameworks.detectron2 import config_source
-
-    checkpoint = _read(weights)
-    return _with_checkpoint(config_source(path, config, checkpoint, overrides, proposals_only), checkpoint)
+    checkpoint = weights.read()
+    loaded = adapter.load().config_source(path, config, checkpoint, overrides, proposals_only)
+    return _with_checkpoint(loaded, checkpoint)
 
 
 def _require_torch(source: str) -> None:
@@ -158,14 +178,14 @@ def _require_torch(source: str) -> None:
         require(module, "export", f"The source {source}")
 
 
-def _read(weights: StrPath | None) -> Checkpoint | None:
-    from rpnkit.frameworks.loading.checkpoints import read_checkpoint
-
-    return None if weights is None else read_checkpoint(weights)
-
-
 def _with_checkpoint(source: Source, checkpoint: Checkpoint | None) -> Source:
-    """`source` with the name and hash of its weights' file."""
+    """`source` with the name and hash of its weights' file, and which of its sets of weights was taken."""
     if checkpoint is None:
         return source
-    return source.describe(checkpoint={"name": Path(checkpoint.path).name, "sha256": checkpoint.sha256})
+    name = Path(checkpoint.path).name
+    source = source.describe(checkpoint={"name": name, "sha256": checkpoint.sha256, "key": checkpoint.key})
+    if not checkpoint.other_keys:
+        return source
+    others = " or ".join(f"--weights-key {key}" for key in checkpoint.other_keys)
+    note = f"Took the weights under {checkpoint.key!r} in {name}. For another set, give {others}."
+    return replace(source, notes=(*source.notes, note))

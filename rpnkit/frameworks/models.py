@@ -1,10 +1,10 @@
-"""Finding the adapter for a live model. An adapter is a package here, with `as_source` and `accelerate`."""
+"""The adapters, and finding the one for a live model or a config file."""
 
 from __future__ import annotations
 
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rpnkit.errors import InputError
 
@@ -13,15 +13,40 @@ if TYPE_CHECKING:
 
     from rpnkit.reference import Detector
 
-# By the module that defines a base class of the model, so that asking imports no framework.
-_ADAPTERS = {
-    "torchvision.models.detection.generalized_rcnn": "torchvision",
-    "detectron2.modeling.meta_arch.rcnn": "detectron2",
-}
-_ONE_STAGE = (
-    *(f"torchvision.models.detection.{name}" for name in ("retinanet", "fcos", "ssd")),
-    *(f"detectron2.modeling.meta_arch.{name}" for name in ("retinanet", "dense_detector")),
+
+class Adapter(NamedTuple):
+    """A package here. It has `as_source` for live models, `config_source` for configs, and may have `accelerate`."""
+
+    package: str
+    dialect: str | None = None  # of the config files that it builds models from
+    model_homes: tuple[str, ...] = ()  # the modules of its models' base classes, so that asking imports no framework
+    requires: str | None = None  # the framework's own package, where building a model needs it
+
+    def load(self) -> ModuleType:
+        return import_module(f"rpnkit.frameworks.{self.package}")
+
+
+ADAPTERS = (
+    Adapter("torchvision", None, ("torchvision.models.detection.generalized_rcnn",)),
+    Adapter("detectron2", "detectron2", ("detectron2.modeling.meta_arch.rcnn",), "detectron2"),
+    Adapter("mmdetection", "mmdetection", ("mmdet.models.detectors.base", "mmdet.models.mot.base"), "mmdet"),
+    Adapter("maskrcnn_benchmark", "maskrcnn-benchmark"),
 )
+# By the start of the module that defines a base class.
+_OTHER_FAMILIES = {
+    "a one-stage detector": (
+        *(f"torchvision.models.detection.{name}" for name in ("retinanet", "fcos", "ssd")),
+        *(f"detectron2.modeling.meta_arch.{name}" for name in ("retinanet", "dense_detector", "fcos")),
+        *("ultralytics.", "yolox.", "yolov5.", "effdet."),
+    ),
+    "a query-based detector": (
+        *(
+            f"transformers.models.{name}"
+            for name in ("detr", "deformable_detr", "conditional_detr", "rt_detr", "yolos")
+        ),
+        *("detrex.", "rfdetr.", "mask2former."),
+    ),
+}
 ONE_STAGE_ADVICE = (
     "rpnkit takes two-stage detectors, whose RPN proposes boxes: give a Faster or Mask R-CNN, "
     "or export this model with its framework's own ONNX route."
@@ -34,7 +59,7 @@ OWN_NETWORK_ROUTE = (
 
 def is_supported(model: Any) -> bool:
     """Whether `model` is an R-CNN of a framework that has an adapter. `adapt` may still refuse a part of it."""
-    return _adapter_name(model) is not None
+    return _adapter_for(model) is not None
 
 
 def adapt(model: nn.Module, proposals_only: bool = False) -> Detector:
@@ -48,21 +73,34 @@ def adapt(model: nn.Module, proposals_only: bool = False) -> Detector:
 
 def accelerate(model: nn.Module) -> nn.Module:
     """A new model with the weights, call and outputs of `model`, whose irregular stages are ours in eval mode."""
-    return adapter_of(model).accelerate(model)
+    adapter = adapter_of(model)
+    if not hasattr(adapter, "accelerate"):
+        raise InputError(f"accelerate does not take this framework's {type(model).__name__}. Export it instead.")
+    return adapter.accelerate(model)
 
 
 def adapter_of(model: Any) -> ModuleType:
-    name = _adapter_name(model)
-    if any(base.__module__ in _ONE_STAGE for base in type(model).__mro__):
-        raise InputError(f"{type(model).__name__} is a one-stage detector. {ONE_STAGE_ADVICE}")
-    if name is None:
-        wrapped = [key for key, part in getattr(model, "_modules", {}).items() if is_supported(part)]
-        raise InputError(
-            f"{type(model).__name__} is not a Faster or Mask R-CNN of torchvision or detectron2. "
-            + (f"Give the model that it wraps, its attribute {wrapped[0]!r}." if wrapped else OWN_NETWORK_ROUTE)
-        )
-    return import_module(f"rpnkit.frameworks.{name}")
+    if adapter := _adapter_for(model):
+        return adapter.load()
+    name, parts = type(model).__name__, getattr(model, "_modules", {})
+    if wrapped := [key for key, part in parts.items() if is_supported(part)]:
+        raise InputError(f"{name} only wraps a detector. Give the model that it wraps, its attribute {wrapped[0]!r}.")
+    for part in (model, *parts.values()):
+        if family := _other_family(part):
+            raise InputError(f"{type(part).__name__} is {family}. {ONE_STAGE_ADVICE}")
+    raise InputError(f"{name} is not a Faster or Mask R-CNN of a framework that rpnkit knows. {OWN_NETWORK_ROUTE}")
 
 
-def _adapter_name(model: Any) -> str | None:
-    return next((_ADAPTERS[base.__module__] for base in type(model).__mro__ if base.__module__ in _ADAPTERS), None)
+def _homes(model: Any) -> list[str]:
+    return [base.__module__ for base in type(model).__mro__]
+
+
+def _adapter_for(model: Any) -> Adapter | None:
+    return next((adapter for home in _homes(model) for adapter in ADAPTERS if home in adapter.model_homes), None)
+
+
+def _other_family(model: Any) -> str | None:
+    homes = _homes(model)
+    return next(
+        (family for family, starts in _OTHER_FAMILIES.items() if any(h.startswith(starts) for h in homes)), None
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -27,6 +27,8 @@ class Source:
     exportable: Any  # what is traced: a ProposalSpec, a Detector, or a view of the user's own network
     detector: Detector | None = None
     original: Original | None = None
+    reference_is_ours: bool = False  # the framework cannot be installed, so `original` is rpnkit's own code
+    notes: tuple[str, ...] = ()  # sentences for the user about how it was read
 
     @classmethod
     def of_postprocessor(cls, proposals: ProposalSpec) -> Source:
@@ -39,7 +41,7 @@ class Source:
         return cls(detector.spec, detector, detector, original)
 
     def inputs(self, photo: Pixels) -> dict[str, NDArray]:
-        """`images` [1, 3, H, W] and `image_sizes` [1, 2], as the framework resizes, normalises and pads `photo`."""
+        """`images` [1, C, H, W] and `image_sizes` [1, 2], as the framework resizes, normalises and pads `photo`."""
         return self._original().inputs(photo)
 
     def detect(self, photo: Pixels) -> Detections:
@@ -53,14 +55,15 @@ class Source:
             if part is not None:
                 part.spec = spec
         if detector is not None and original is not None:
-            return Source.of_detector(detector, original)
-        return Source(spec, self.exportable, None, original)
+            vars(detector)["original"] = original
+        exportable = self.exportable if detector is None else detector
+        return replace(self, spec=spec, exportable=exportable, detector=detector, original=original)
 
     def _original(self) -> Original:
         if self.original is None:
             raise InputError(
                 "This source is a post-processor, which takes head outputs and not photos. "
-                "Give the whole model: torchvision:NAME or a detectron2 config with --weights, or FILE.py:function."
+                "Give the whole model: torchvision:NAME or a framework's config with --weights, or FILE.py:function."
             )
         return self.original
 

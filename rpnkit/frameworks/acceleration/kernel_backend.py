@@ -20,6 +20,8 @@ def _unpack_all_rows(packed: Tensor, counts: Tensor, size: int) -> Tensor:
 KERNELS: Backend[operations.Entry] = Backend(
     "the backend of Triton kernels",
     {
+        # These are a few elementwise operations on padded rows, which wait for nothing.
+        **{name: operations.REFERENCE.entries[name] for name in ("refine_boxes", "class_scores")},
         "network": operations.run_network,
         "propose": operations.proposing(kernels.propose),
         "roi_align": operations.pooling(kernels.multi_level_roi_align),

@@ -17,9 +17,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from rpnkit.frameworks.live.borrowing import borrowed
-from rpnkit.frameworks.live.original import Original, framework_class
+from rpnkit.frameworks.live.original import Original, framework_class, only_size
 from rpnkit.frameworks.live.recording import Recording
 from rpnkit.frameworks.live.refusals import describe_error, refuse
+from rpnkit.runtime.preprocessing import padded_size
 
 _UNDO_PATCH = "Undo the patch. rpnkit's own stages take that function's place, so an export would ignore it."
 # These tell of a tensor, or copy it. Any change that they make to its values shows in every result.
@@ -160,5 +161,4 @@ def small_size(original: Original) -> tuple[int, int]:
     """A padded size at which a call costs little."""
     recipe = original.spec.preprocess
     assert recipe is not None
-    height, width = (side + -side % recipe.size_divisible for side in recipe.fixed_size or (128, 192))
-    return height, width
+    return only_size(recipe) or padded_size(recipe, (128, 192))

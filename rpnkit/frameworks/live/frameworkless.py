@@ -39,7 +39,7 @@ class _Frameworkless(Original):
             return self.call(photo)
 
     def _note_batch(self, photos: Sequence[Pixels], recording: Recording) -> None:
-        recipe, images = self.spec.preprocess, torch.zeros(len(photos), 3, *photos[0].shape[:2])
+        recipe, images = self.spec.preprocess, torch.zeros(len(photos), photos[0].shape[2], *photos[0].shape[:2])
         scale, mean, std = (recipe.pixel_scale, recipe.mean, recipe.std) if recipe else (1 / 255, 0.5, 0.25)
         for image, photo in zip(images, photos, strict=True):
             values = (torch.from_numpy(photo) * scale - torch.tensor(mean)) / torch.tensor(std)
@@ -93,11 +93,6 @@ def record_steps(detector: Detector, inputs: dict[str, Any], recording: Recordin
     for step in detector.spec.steps:
         if step.operation == "propose":
             tensors["objectness"], tensors["deltas"] = recording.swap_rpn_head(tensors["objectness"], tensors["deltas"])
-        if step.operation == "select_detections":
-            boxes, counts, *head = step.inputs[:4]
-            planted = recording.swap_box_head(*(pack_rows(tensors[name], tensors[counts]) for name in head))
-            for name, packed in zip(head, planted, strict=True):
-                tensors[name] = unpack_rows(packed, tensors[counts], tensors[boxes].shape[1])
         outputs = detector.run_step(step, tensors)
         tensors |= outputs
         if "features" in outputs:
@@ -105,3 +100,9 @@ def record_steps(detector: Detector, inputs: dict[str, Any], recording: Recordin
         for name, counts in row_counts(detector.spec).items():
             if name in outputs:
                 recording.note_rows({name: outputs[name]}, tensors[counts])
+        if step.outputs[0].startswith("box_deltas"):  # the second of a box head's two outputs
+            (_, boxes, counts), (deltas,) = step.inputs, step.outputs
+            head = deltas.replace("box_deltas", "class_logits"), deltas
+            planted = recording.swap_box_head(*(pack_rows(tensors[name], tensors[counts]) for name in head))
+            for name, packed in zip(head, planted, strict=True):
+                tensors[name] = unpack_rows(packed, tensors[counts], tensors[boxes].shape[1])

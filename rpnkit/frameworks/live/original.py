@@ -14,9 +14,9 @@ from rpnkit.frameworks.live.borrowing import borrowed, use_float32
 from rpnkit.frameworks.live.recording import Recording
 from rpnkit.runtime import Detections
 from rpnkit.runtime.masks.decoder import PastedMasks
+from rpnkit.runtime.pixels import Pixels
+from rpnkit.runtime.preprocessing import Size, padded_size
 from rpnkit.spec import ModelSpec, PreprocessSpec
-
-Pixels = NDArray[np.uint8]  # [H, W, 3], RGB
 
 
 class ProposalsReached(Exception):
@@ -84,9 +84,17 @@ def framework_class(model: Any) -> type:
     return getattr(type(model), "framework_class", type(model))
 
 
+def only_size(recipe: PreprocessSpec | None) -> Size | None:
+    """The padded size, if every photo comes to the same one."""
+    if recipe is None:
+        return None
+    smallest = padded_size(recipe, recipe.fixed_size or (1, 1))
+    return smallest if recipe.fixed_size or (recipe.min_size and recipe.max_size <= min(smallest)) else None
+
+
 def made_up_photo(height: int, width: int, recipe: PreprocessSpec | None, seed: int = 0) -> Pixels:
     """Patches of colour under noise, so that coarse feature maps vary too."""
-    random, channels = np.random.default_rng(seed), len(recipe.mean) if recipe else 3
+    random, channels = np.random.default_rng(seed), recipe.channels if recipe else 3
     patches = random.integers(192, size=(height // 13 + 1, width // 19 + 1, channels), dtype=np.uint8)
     noise = random.integers(64, size=(height, width, channels), dtype=np.uint8)
     return patches.repeat(13, 0).repeat(19, 1)[:height, :width] + noise

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rpnkit.spec import ModelSpec, head_names
+from rpnkit.spec.steps import Operation, numbered
 
 PerImage = Sequence[Tensor]  # each image's own part of a tensor, without padding rows
 
@@ -57,16 +58,24 @@ class Recording:
         return planted[: len(deltas)], planted[len(deltas) :]
 
     def swap_box_head(self, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
-        """Note a box head's output for the proposals of all images, and return the one to plant."""
+        """Note a box head's output for the proposals of all images, and return the one to plant.
+
+        A cascade calls this for each of its heads in turn. All find the same objects, with slightly other scores.
+        """
         counts = [len(boxes) for boxes in self.tensors["proposal_boxes"]]
-        self.note("class_logits", logits.split(counts))
-        self.note("box_deltas", deltas.flatten(1).split(counts))
-        assert self.spec.detections
-        weights = torch.tensor(self.spec.detections.box_weights).repeat(math.prod(deltas.shape[1:]) // 4)
-        self.planted["class_logits"] = [self._class_logits(count).to(logits) for count in counts]
-        self.planted["box_deltas"] = [(self._nudges(count, len(weights)) * weights).to(deltas) for count in counts]
-        planted_logits, planted_deltas = (torch.cat([*self.planted[name]]) for name in ("class_logits", "box_deltas"))
-        return planted_logits, planted_deltas.reshape(deltas.shape)
+        head = sum(name.startswith("class_logits") for name in self.planted)
+        logits_name, deltas_name = numbered("class_logits", head), numbered("box_deltas", head)
+        self.note(logits_name, logits.split(counts))
+        self.note(deltas_name, deltas.flatten(1).split(counts))
+        spec = [*self.spec.steps_of("refine_boxes"), *self.spec.steps_of("select_detections")][head].spec
+        weights = torch.tensor(spec.box_weights).repeat(math.prod(deltas.shape[1:]) // 4)
+        if head:
+            made_up = [first + self._nudges(*first.shape).to(first) for first in self.planted["class_logits"]]
+        else:
+            made_up = [self._class_logits(count).to(logits) for count in counts]
+        moves = [(self._nudges(count, len(weights)) * weights).to(deltas) for count in counts]
+        self.planted |= {logits_name: made_up, deltas_name: moves}
+        return torch.cat(made_up), torch.cat(moves).reshape(deltas.shape)
 
     def _proposals(self, objectness: Sequence[Tensor]) -> list[Tensor]:
         """One image's objectness for each level, then its deltas."""
@@ -98,7 +107,9 @@ class Recording:
         classes[::3] = spec.num_classes - 1  # the last class is always met, and by boxes that compete
         scores[chosen, classes] = _above(spec.score_thresh, torch.linspace(0.9, 0.1, len(chosen)).double())
         background = (1 - scores.sum(1, keepdim=True)).clamp(min=1e-12)
-        return torch.cat([background, scores] if spec.rules.background_first else [scores, background], 1).log()
+        scores = torch.cat([background, scores] if spec.rules.background_first else [scores, background], 1)
+        is_sigmoid = any(step.spec.activation == "sigmoid" for step in self.spec.steps_of("class_scores"))
+        return scores.logit() if is_sigmoid else scores.log()
 
     def _nudges(self, rows: int, columns: int) -> Tensor:
         return 0.15 * torch.randn(rows, columns, generator=self._random)
@@ -124,15 +135,17 @@ class Recording:
         return max((self._error(name, actual) for name in self.tensors if not self._is_selected(name)), default=0)
 
     def _is_selected(self, name: str) -> bool:
-        stages = [*self.spec.steps_of("propose"), *self.spec.steps_of("select_detections")]
-        return any(name in step.outputs for step in stages)
+        return self._is_written_by(name, "propose", "refine_boxes", "select_detections")
+
+    def _is_written_by(self, name: str, *operations: Operation) -> bool:
+        return any(name in step.outputs for step in self.spec.steps if step.operation in operations)
 
     def _error(self, name: str, tensors: Mapping[str, PerImage]) -> float:
         expected, actual = (torch.cat([*parts]).cpu() for parts in (self.tensors[name], tensors[name]))
         if not expected.numel():
             return 0
         errors = (actual - expected).abs().where(actual != expected, 0)
-        if name in self.spec.extra_outputs:  # probabilities, where rounding a huge logit may flip a single pixel
+        if self._is_written_by(name, "pick_class"):  # probabilities: rounding a huge logit may flip a single pixel
             return float(errors.flatten(1).mean(1).max())
         largest = float(expected.abs().nan_to_num(0, 0).max())
         return float(errors.max()) / max(largest, _SMALLEST_SCALE)

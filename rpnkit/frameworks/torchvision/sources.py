@@ -11,7 +11,9 @@ from rpnkit.frameworks.loading.checkpoints import Checkpoint
 from rpnkit.frameworks.source import Source, as_assumed
 from rpnkit.frameworks.torchvision.adapter import Layout, examine, wire
 from rpnkit.frameworks.torchvision.original import TorchvisionOriginal
+from rpnkit.frameworks.torchvision.published import recognise, settings_of
 from rpnkit.frameworks.torchvision.settings import change_settings, read_settings
+from rpnkit.frameworks.torchvision.stated import require_as_stated
 from rpnkit.frameworks.torchvision.stock import build_stock
 
 
@@ -34,7 +36,14 @@ def read_model(model: nn.Module, overrides: Mapping[str, Any], proposals_only: b
 def stock_source(
     name: str, checkpoint: Checkpoint | None, overrides: Mapping[str, Any], proposals_only: bool
 ) -> Source:
-    model = build_stock(name, checkpoint, overrides)
+    published, is_certain = recognise(name, checkpoint) if checkpoint else (None, False)
+    model = build_stock(name, checkpoint, {**settings_of(name, published), **overrides})
+    source = as_source(model, {}, proposals_only)
+    if is_certain:  # torchvision's defaults are those of its own weights
+        names, detections = published.meta["categories"][1:], source.spec.detections
+        return source.describe(class_names=names) if detections and detections.num_classes == len(names) else source
     unused = ("box_", "bbox_") if proposals_only else ()
     defaults = {k: v for k, v in read_settings(model).items() if k not in overrides and not k.startswith(unused)}
-    return as_source(model, {}, proposals_only).describe(assumed=as_assumed(defaults))
+    if checkpoint:
+        require_as_stated(name, checkpoint, defaults)
+    return source.describe(assumed=as_assumed(defaults))

@@ -1,4 +1,4 @@
-"""`torchvision:NAME`: one of torchvision's own architectures, shaped to fit a checkpoint. Nothing is downloaded."""
+"""`torchvision:NAME`: one of torchvision's own architectures, shaped to fit a checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,26 +10,33 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from rpnkit.errors import InputError, unknown_name
 from rpnkit.frameworks.loading.checkpoints import Checkpoint
+from rpnkit.frameworks.models import ONE_STAGE_ADVICE
 from rpnkit.frameworks.torchvision.settings import change_settings
 from rpnkit.spec import limits
 
-_COCO_LABELS = 91
+_KEYPOINT_SCORES = "roi_heads.keypoint_predictor.kps_score_lowres.bias"
 
 
-def build_stock(name: str, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]) -> nn.Module:
-    """The model `name` with the weights of `checkpoint`, or seeded random ones."""
+def require_stock_name(name: str) -> None:
     detectors = list_models(detection)
     if name not in detectors:
         raise InputError(unknown_name("torchvision model", name, [known for known in detectors if "rcnn" in known]))
     if "rcnn" not in name:
-        raise InputError(f"torchvision's {name} is a one-stage detector, with no RPN. Give a Faster or Mask R-CNN.")
+        raise InputError(f"torchvision's {name} is a one-stage detector. {ONE_STAGE_ADVICE}")
+
+
+def build_stock(name: str, checkpoint: Checkpoint | None, overrides: Mapping[str, Any]) -> nn.Module:
+    """The model `name` with the weights of `checkpoint`, or seeded random ones."""
     overrides = dict(overrides)
-    labels = overrides.pop("num_classes", checkpoint.num_labels() if checkpoint else _COCO_LABELS)
-    if not isinstance(labels, int) or not 2 <= labels <= limits.MAX_CLASSES + 1:
+    labels = overrides.pop("num_classes", checkpoint.num_labels() if checkpoint else None)
+    if labels is not None and not (isinstance(labels, int) and 2 <= labels <= limits.MAX_CLASSES + 1):
         raise InputError(f"num_classes is {labels!r:.40}. It counts the background: 2 to {limits.MAX_CLASSES + 1}.")
+    sizes = {"num_classes": labels}
+    if checkpoint and name.startswith("keypoint") and _KEYPOINT_SCORES in checkpoint.tensors:
+        sizes["num_keypoints"] = checkpoint.tensors[_KEYPOINT_SCORES].numel()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # so that `verify` builds the same random weights as `export` did
-        model = get_model(name, weights=None, weights_backbone=None, num_classes=labels)
+        model = get_model(name, weights=None, weights_backbone=None, **sizes)
         if checkpoint:
             _freeze_norms(model, checkpoint)
         change_settings(model, overrides)

@@ -1,6 +1,8 @@
 import pickle
 import re
+import typing
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +32,40 @@ def save_training_run(state, path):
     torch.save({"model": state, "optimizer": optimizer.state_dict(), "schedule": schedule.state_dict(), **extras}, path)
 
 
+class Config(dict):
+    """As Lightning's and mmengine's."""
+
+
+class Node:
+    """As omegaconf's, which know their parents."""
+
+    def __init__(self, parent=None):
+        self._parent, self._metadata = parent, defaultdict(dict, kind=typing.Any)
+        self._content = [] if parent else [Node(self)]
+
+
+def save_lightning(state, path):
+    weights = prefixed("detector.", state) | {"class_weights": torch.ones(4), "metric.total": torch.zeros(1)}
+    optimizer = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": [{"betas": Node()}]}
+    extras = {"hyper_parameters": Config(cfg=Node()), "optimizer_states": [optimizer], "seen": {1}, "log": np.zeros(0)}
+    torch.save({"state_dict": weights, **extras}, path)
+
+
+def save_averaged(state, path):
+    model = tiny()
+    model.load_state_dict(state)
+    torch.save(torch.optim.swa_utils.AveragedModel(model).state_dict(), path)
+
+
 SAVERS = {
+    "lightning": save_lightning,
+    "averaged": save_averaged,
+    "under any key": lambda state, path: torch.save(Config(run={"net": state}), path),
+    "one more buffer": lambda state, path: torch.save(state | {"steps_seen": torch.ones(1)}, path),
+    "compiled backbone": lambda state, path: torch.save(
+        {name.replace("backbone.", "backbone._orig_mod."): tensor for name, tensor in state.items()}, path
+    ),
+    "parameters": lambda state, path: torch.save({k: torch.nn.Parameter(v, False) for k, v in state.items()}, path),
     "bare": torch.save,
     "under model": lambda state, path: torch.save({"model": state}, path),
     "under state_dict": lambda state, path: torch.save(
@@ -76,17 +111,47 @@ class Code:
         return open, (str(self.path), "w")
 
 
-@pytest.mark.parametrize("form", ["bare", "before zip files", "pickle", "in an array"])
-def test_pickled_code_is_refused_and_never_runs(form, tmp_path):
+@pytest.mark.parametrize("form", ["bare", "before zip files", "pickle"])
+def test_pickled_code_beside_the_weights_is_skipped_and_never_runs(form, tmp_path):
     code, path = Code(tmp_path / "ran"), tmp_path / "best.pth"
-    content = {"model": tiny().state_dict(), "note": code}
-    if form in SAVERS:
-        SAVERS[form](content, path)
-    else:
-        path.write_bytes(pickle.dumps({"model": {"w": code if form == "pickle" else np.array([code])}}))
+    content = {"model": {"w": np.ones(2)}, "note": code, "notes": np.array([code])}
+    SAVERS.get(form, lambda content, path: path.write_bytes(pickle.dumps(content)))(content, path)
+    assert read_checkpoint(path).tensors["w"].tolist() == [1, 1]
+    assert not code.path.exists()
+
+
+def test_pickled_code_in_place_of_the_weights_is_named_and_never_runs(tmp_path):
+    code, path = Code(tmp_path / "ran"), tmp_path / "best.pth"
+    torch.save({"model": code}, path)
     with pytest.raises(InputError, match=r"best.pth holds a pickled \S*open, and loading that could run code"):
         read_checkpoint(path)
     assert not code.path.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_program_is_not_loaded(tmp_path):
+    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "best.pt")
+    with pytest.raises(InputError, match="is a TorchScript program"):
+        read_checkpoint(tmp_path / "best.pt")
+
+
+@pytest.mark.parametrize(
+    ("wrap", "default", "asked"),
+    [
+        (lambda plain, ema: {"model_ema": prefixed("module.", ema), "model": plain}, "model", "model_ema"),
+        (lambda plain, ema: {"state_dict": prefixed("ema.", ema) | prefixed("net.", plain)}, "state_dict.net", "ema"),
+        (lambda plain, ema: plain | prefixed("ema.", ema), "top", "ema"),
+    ],
+)
+def test_of_several_sets_the_plain_one_is_taken_unless_another_is_asked_for(wrap, default, asked, tmp_path):
+    plain, ema, path = tiny().state_dict(), tiny(seed=1).state_dict(), tmp_path / "both.pth"
+    torch.save(wrap(plain, ema), path)
+    for wanted in ((), plain.keys()):
+        assert read_checkpoint(path, None, wanted).key == default
+        for key, state in ((None, plain), (asked, ema)):
+            torch.testing.assert_close(read_checkpoint(path, key, wanted).tensors, state, rtol=0, atol=0)
+    with pytest.raises(InputError, match=f"Unknown --weights-key 'best'. Choose from: .*{asked}"):
+        read_checkpoint(path, "best")
 
 
 def test_a_whole_pickled_model_is_refused_with_the_way_to_save_it(tmp_path):
@@ -112,8 +177,7 @@ def test_a_truncated_file_is_named(form, tmp_path):
         (b"<!DOCTYPE html><title>Sign in</title>", "is not a checkpoint"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (pickle.dumps([1, 2]), "holds a list, not a state dict"),
-        (pickle.dumps({"net": {"w": np.ones(1)}, "epoch": 3}), "Its keys are net, epoch"),
-        (pickle.dumps({"model": None}), "'model' is a NoneType"),
+        (pickle.dumps({"net": {}, "epoch": 3}), "holds no weights. Its keys are net, epoch"),
         (pickle.dumps({"conv1.weight": np.ones(1)}), "not the checkpoint of a whole Faster or Mask R-CNN"),
     ],
 )

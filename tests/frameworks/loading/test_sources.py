@@ -1,3 +1,4 @@
+import hashlib
 import json
 import re
 import subprocess
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from rpnkit import runtime
-from rpnkit.errors import InputError, RequirementError
+from rpnkit.errors import InputError, RequirementError, RpnkitError
 from rpnkit.frameworks import load_source
 from support.cases import small_spec
 from support.comparing import assert_match, from_runtime, through_the_reference
@@ -28,6 +29,9 @@ def broken(): return 1 / 0
 def nothing(): pass
 def classifier(): return ready.backbone
 def needs(classes): pass
+def retinanet():
+    from torchvision.models.detection import RetinaNet
+    return RetinaNet(ready.backbone, 2)
 """,
     "names.txt": "cat\ndog\nbird\n",
 }
@@ -69,7 +73,9 @@ def test_a_function_takes_weights_settings_and_class_names_and_assumes_nothing(n
         (".", {}, ". is a folder"),
         ("best.pth", {}, "is a checkpoint, which holds no architecture"),
         ("my models.py", {}, "my models.py:function"),
-        ("my models.py", {"weights": "best.pth"}, "my models.py:function"),
+        ("my models.py:detector", {"weights": "DEFAULT"}, "is for a SOURCE of the form torchvision:NAME"),
+        ("my models.py:detector", {"weights_key": "ema"}, "Add --weights FILE"),
+        ("my models.py:retinanet", {}, "RetinaNet is a one-stage detector. rpnkit takes two-stage"),
         ("absent.py:model", {}, "There is no file absent.py"),
         ("absent:model", {}, "No module named 'absent'"),
         ("my models.py:detecter", {}, "Did you mean 'detector'"),
@@ -80,7 +86,6 @@ def test_a_function_takes_weights_settings_and_class_names_and_assumes_nothing(n
         ("my models.py:classifier", {}, "rpnkit.export.Proposals(spec)"),
         ("my models.py:detector", {"weights": "absent.pth"}, "absent.pth is not a file"),
         ("my models.py:detector", {"proposals_only": True, "class_names": "names.txt"}, "have no classes"),
-        ("benchmark.yaml", {"weights": "best.pth"}, "rpnkit.export.Proposals(spec)"),
         ("spec.json", {"weights": "best.pth"}, "spec.json is a spec"),
         ("spec.json", {"weights": "best.pth", "random_weights": True}, "exclude each other"),
         ("torchvision:maskrcnn_resnet50_fpn", {}, "has no weights"),
@@ -92,6 +97,21 @@ def test_a_function_takes_weights_settings_and_class_names_and_assumes_nothing(n
 def test_a_wrong_source_is_explained(source, options, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
         load_source(source, **options)
+
+
+def test_the_spec_says_which_file_and_which_of_its_sets_the_weights_are(folder):
+    torch.save({"model": tiny().state_dict(), "model_ema": tiny(seed=1).state_dict()}, "both.pth")
+    (note,) = load_source("my_parts:tiny", "both.pth").notes
+    assert note == "Took the weights under 'model' in both.pth. For another set, give --weights-key model_ema."
+    source = load_source("my_parts:tiny", "both.pth", weights_key="model_ema")
+    digest = hashlib.sha256((folder / "both.pth").read_bytes()).hexdigest()
+    assert source.spec.checkpoint.to_dict() == {"name": "both.pth", "sha256": digest, "key": "model_ema"}
+    assert_match([through_the_reference(source, noise())], predict(tiny(seed=1), [noise()]))
+
+
+def test_a_python_file_with_weights_and_no_function_is_told_to_name_one():
+    with pytest.raises(RpnkitError, match=r"my models.py:function"):
+        load_source("my models.py", "best.pth")
 
 
 def test_a_detectron2_model_needs_detectron2(monkeypatch):

@@ -23,6 +23,11 @@ Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 
+def _root_causes_first(problem: ErrorDetails) -> tuple[bool, bool]:
+    """A later format has keys that we do not know, and a misspelt key also leaves the right one missing."""
+    return problem["loc"][-1:] != ("format_version",), problem["type"] != "extra_forbidden"
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
     title: ClassVar[str] = "spec"
@@ -33,8 +38,7 @@ class Record(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            # A misspelt key also leaves the right one missing, and the misspelling is the cause.
-            first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            first = min(error.errors(), key=_root_causes_first)
             raise InputError(f"Invalid {cls.title}: {cls._explain(first)}") from error
 
     def to_dict(self) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def proposing(case, dtype=None):
 
 def roi_align_spec(dialect, size):
     """As that framework sets it up."""
-    adaptive = dialect == "detectron2"
+    adaptive = dialect in ("detectron2", "mmdetection")
     return RoiAlignSpec(
         dialect=dialect,
         features=range(4),
@@ -61,6 +61,7 @@ def roi_align_spec(dialect, size):
         output_size=size,
         sampling_ratio=0 if adaptive else 2,
         aligned=adaptive,
+        **({"canonical_size": 56, "canonical_level": 0} if dialect == "mmdetection" else {}),
     )
 
 
@@ -80,7 +81,9 @@ def selecting(counts, spread=3.0, rows=60, seed=0, dtype=torch.float32, **settin
     proposals = _boxes(batch, rows // 10, (300, 400), random).repeat(1, 10, 1)
     proposals[..., 2:] += torch.rand(batch, rows, 2, generator=random)
     logits = (spread * torch.randn(batch, rows, spec.num_classes + 1, generator=random)).to(dtype)
-    if spread:
+    if spec.takes_probabilities:
+        logits = logits.sigmoid()
+    elif spread:
         _drop_near_ties(spec, logits)
     deltas = torch.randn(batch, rows, 4 * groups, generator=random)
     deltas[:, 5], logits[:, 7, 0] = torch.nan, torch.nan

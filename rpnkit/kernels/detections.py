@@ -29,6 +29,7 @@ class PairRules:
     classes: int
     first_label: int
     min_score: float
+    takes_probabilities: bool
     shares_deltas: bool
     coding: BoxCoding
 
@@ -37,7 +38,7 @@ class PairRules:
 def gather_pairs(
     class_logits, proposal_counts, rows, capacity, packed, ordered, sizes, SPEC: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """Softmax, then sort the keys of the pairs that score enough into segments of `ordered`, with their `sizes`.
+    """Softmax if it is wanted, then sort the keys of the pairs that score enough into segments of `ordered`, with their `sizes`.
 
     Program (segment, image) is dealt runs of _ROWS proposals in turn. `packed` is scratch.
     """
@@ -48,21 +49,31 @@ def gather_pairs(
     while start < real_rows:
         row = start + tl.arange(0, _ROWS)[:, None]
         logits, real = class_logits + (image * rows + row) * (SPEC.classes + 1), row < real_rows
-        peak, total = tl.full([_ROWS, 1], -INF, tl.float32), tl.full([_ROWS, 1], 0, tl.float32)
-        for offset in range(0, SPEC.classes + 1, COLUMNS):
-            values = _load_logits(logits, real, offset + tl.arange(0, COLUMNS)[None, :], SPEC)
-            peak = tl.maximum(peak, tl.max(tl.where(values == values, values, INF), 1, keep_dims=True))
-        for offset in range(0, SPEC.classes + 1, COLUMNS):
-            values = _load_logits(logits, real, offset + tl.arange(0, COLUMNS)[None, :], SPEC)
-            total += tl.sum(tl.exp(values - peak), 1, keep_dims=True)
+        if not SPEC.takes_probabilities:
+            peak, total = _softmax_terms(logits, real, SPEC, COLUMNS)
         for offset in range(0, SPEC.classes, COLUMNS):
             column = offset + tl.arange(0, COLUMNS)[None, :]
-            score = tl.div_rn(tl.exp(_load_logits(logits, real, column + SPEC.first_label, SPEC) - peak), total)
+            score = _load_logits(logits, real, column + SPEC.first_label, SPEC)
+            if not SPEC.takes_probabilities:
+                score = tl.div_rn(tl.exp(score - peak), total)
             chosen = real & (column < SPEC.classes) & (score >= SPEC.min_score)
             count = append_keys(packed + first, count, make_key(score, row * SPEC.classes + column), chosen)
         start += _SEGMENTS * _ROWS
     sort_keys(packed + first, count, ordered + first)
     tl.store(sizes + image * _SEGMENTS + segment, count)
+
+
+@triton.jit
+def _softmax_terms(logits, real, SPEC: tl.constexpr, COLUMNS: tl.constexpr):
+    """Each row's largest logit, which is Inf if one is NaN, and its sum of exp(logit - that)."""
+    peak, total = tl.full([_ROWS, 1], -INF, tl.float32), tl.full([_ROWS, 1], 0, tl.float32)
+    for offset in range(0, SPEC.classes + 1, COLUMNS):
+        values = _load_logits(logits, real, offset + tl.arange(0, COLUMNS)[None, :], SPEC)
+        peak = tl.maximum(peak, tl.max(tl.where(values == values, values, INF), 1, keep_dims=True))
+    for offset in range(0, SPEC.classes + 1, COLUMNS):
+        values = _load_logits(logits, real, offset + tl.arange(0, COLUMNS)[None, :], SPEC)
+        total += tl.sum(tl.exp(values - peak), 1, keep_dims=True)
+    return peak, total
 
 
 @triton.jit
@@ -104,10 +115,16 @@ def detection_chain(spec: DetectionSpec) -> tuple[Launch, ...]:
     """From "proposals", "proposal_counts", "class_logits", "box_deltas" and "image_sizes" to the final detections."""
     classes, size, segments = spec.num_classes, spec.max_detections, _SEGMENTS.value
     rules = PairRules(
-        classes, spec.first_label, as_float32(spec.score_thresh, 1), spec.class_agnostic_boxes, spec.coding
+        classes=classes,
+        first_label=spec.first_label,
+        min_score=as_float32(spec.score_thresh, 1),
+        takes_probabilities=spec.takes_probabilities,
+        shares_deltas=spec.class_agnostic_boxes,
+        coding=spec.coding,
     )
-    # A proposal's scores sum to one, give or take rounding, which bounds how many can pass.
-    per_row = classes if spec.score_thresh * classes <= 1 else min(classes, int(1.01 / spec.score_thresh))
+    # A softmax sums to one, give or take rounding, which bounds how many of a proposal's scores can pass.
+    is_bounded = not spec.takes_probabilities and spec.score_thresh * classes > 1
+    per_row = min(classes, int(1.01 / spec.score_thresh)) if is_bounded else classes
 
     def capacity(rows: Dim) -> Dim:
         return ceil_div(rows, segments * _ROWS.value) * (_ROWS.value * per_row)
@@ -147,6 +164,6 @@ def detection_chain(spec: DetectionSpec) -> tuple[Launch, ...]:
     return (
         gather,
         rank,
-        *suppression_chain(Rule(spec.iou_threshold), None, size, has_labels=True),
+        *suppression_chain(Rule(spec.iou_threshold, spec.iou_offset), None, size, has_labels=True),
         merge_launch(1, size, size, has_labels=True),
     )

@@ -21,6 +21,7 @@ class PoolingRules:
     """The part of a spec that is compiled into the kernel."""
 
     areas: tuple[float, ...]
+    pixel_offset: int  # of the sides of those areas
     scales: tuple[float, ...]
     size: int
     samples: int
@@ -62,7 +63,7 @@ def roi_align(features, boxes, counts, heights, widths, channels, rows, pooled, 
     x1, y1, x2, y2 = load_four(boxes + 4 * box, 1, True)
     feature, height, width, scale = features[0], heights[0], widths[0], tl.full([], SPEC.scales[0], tl.float32)
     for level in tl.static_range(1, len(features)):
-        if (x2 - x1) * (y2 - y1) >= SPEC.areas[level - 1]:
+        if (x2 - x1 + SPEC.pixel_offset) * (y2 - y1 + SPEC.pixel_offset) >= SPEC.areas[level - 1]:
             feature, height, width = features[level], heights[level], widths[level]
             scale = tl.full([], SPEC.scales[level], tl.float32)
     left, step_x, samples_x = _bins(x1, x2, scale, width, SPEC)
@@ -105,7 +106,9 @@ def pooling_chain(spec: RoiAlignSpec, channels_last: bool = False) -> tuple[Laun
     """From "features_0" and on, "boxes" [N, R, 4] and "counts" to "pooled"."""
     features, size = tuple(f"features_{level}" for level in range(len(spec.strides))), spec.output_size
     scales = tuple(as_float32(1 / stride) for stride in spec.strides)
-    rules = PoolingRules(spec.level_areas, scales, size, spec.sampling_ratio, spec.aligned, channels_last)
+    rules = PoolingRules(
+        spec.level_areas, spec.pixel_offset, scales, size, spec.sampling_ratio, spec.aligned, channels_last
+    )
 
     def geometry(shapes: Shapes) -> Geometry:
         (batch, rows, _), channels = shapes["boxes"], shapes[features[0]][1]

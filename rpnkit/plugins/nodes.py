@@ -57,6 +57,8 @@ _PLUGINS: Backend[Callable[[Step], list[_Chain]]] = Backend(
         "propose": _proposal_chains,
         "roi_align": _pooling_chains,
         "pad_rows": _standard_layers,
+        "refine_boxes": _standard_layers,
+        "class_scores": _standard_layers,
         "select_detections": _detection_chains,
         "pick_class": _standard_layers,
     },

@@ -42,7 +42,8 @@ def make_profile(
     elif spec.end_to_end:
         inner = {"photos": [(*_photo_size(spec, given, size), 3)] * 3}
     else:
-        inner = {"images": [(3, *sides) for sides in _image_bounds(spec, given, size)]}
+        channels = spec.preprocess.channels if spec.preprocess else 3
+        inner = {"images": [(channels, *sides) for sides in _image_bounds(spec, given, size)]}
     inner["image_sizes"] = [(2,)] * 3
     bounds = {name: [(n, *rest) for n, rest in zip(batch, inner[name], strict=True)] for name in spec.input_names}
     for name, found in given.items():

@@ -19,6 +19,15 @@ def test_pooling_is_torchvisions_roi_align(run, dialect, size):
 
 
 @backends(emulated)
+@pytest.mark.parametrize("dialect", ["maskrcnn-benchmark", "mmdetection"])
+def test_pooling_takes_each_frameworks_level_on_both_sides_of_a_border(run, dialect):
+    job = pooling(dialect, 7, [6], rows=6)
+    sides = torch.tensor([110.5, 111.5, 112.5, 223.5, 224.5, 447.5])  # with the +1, 111.5 is past the border at 112
+    job.inputs[1][0] = sides[:, None] * torch.tensor([0, 0, 1, 1]) + 9
+    check(run, job)
+
+
+@backends(emulated)
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_pooling_takes_float16_either_layout_and_a_partial_tile_of_channels(run, channels_last):
     check(run, pooling("detectron2", 7, [12], channels=40, dtype=torch.float16, channels_last=channels_last))
@@ -57,6 +66,19 @@ def test_detections_match_for_80_classes_with_an_empty_image_between_others(run)
 )
 def test_detections_match_for_any_number_of_classes(run, settings):
     check(run, selecting([30, 0], **settings))
+
+
+@backends(emulated)
+def test_detections_take_probabilities_that_need_not_sum_to_one(run):
+    settings = {"dialect": "mmdetection", "takes_probabilities": True, "score_thresh": 0.3, "max_detections": 300}
+    assert check(run, selecting([60, 20], num_classes=20, **settings))[3][0] > 60 / 0.3
+
+
+@backends(emulated)
+def test_detections_count_the_extra_pixel_in_decoding_and_in_overlaps(run):
+    job = selecting([60], dialect="maskrcnn-benchmark", num_classes=3, max_detections=180)
+    job.inputs[0].mul_(0.03)  # boxes of a few pixels, whose overlaps the +1 decides
+    check(run, job)
 
 
 @backends(without=[interpreted])

@@ -4,6 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from rpnkit.errors import InputError, unknown_name
+from rpnkit.plugins.row_blocks import run_heads_in_blocks
 from rpnkit.runtime.formats.bodies import select_variants, stage_calls
 from rpnkit.spec import ModelSpec
 
@@ -36,6 +37,9 @@ def lower(model: ir.Model, spec: ModelSpec, lowering: str) -> ir.Model:
 
         insert_plugins(model.graph, spec, fused=lowering == "fused")
     select_variants(model, ("_native", "_plain", "_gpu") if lowering == "merge" else ("_plain", "_gpu"))
+    passes.RemoveUnusedNodesPass()(model)
+    # A CUDA graph cannot hold a loop, and TensorRT's loops take no INT8.
+    run_heads_in_blocks(model, spec, may_loop=lowering == "plain" and spec.precision != "int8")
     passes.RemoveUnusedNodesPass()(model)
     passes.InlinePass()(model)
     passes.RemoveUnusedFunctionsPass()(model)

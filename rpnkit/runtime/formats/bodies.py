@@ -5,6 +5,7 @@ A stage is a function, tuned for a CPU. Its other bodies are functions of the sa
     _native  for a GPU backend that may use the NonMaxSuppression operator
     _plain   for TensorRT's standard layers, with no shape that depends on the data
     _cuda    for ONNX Runtime's CUDA provider
+A pooling may also have a body such as _rows_25, which is its _plain one for a block of that many rows.
 """
 
 import json

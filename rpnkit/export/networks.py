@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rpnkit.errors import InputError, RpnkitError
 from rpnkit.export.conditions import Conditions, SizeWatcher
+from rpnkit.export.deformable import replace_deformable_convolutions
 from rpnkit.export.detector import TracedDetector
 from rpnkit.export.proposals import Proposals
 from rpnkit.export.size_search import TRACED_BATCH, TRACED_ROWS
@@ -86,6 +87,7 @@ def trace_source(source: Source, precision: str) -> tuple[ir.Model, Conditions]:
         examples: list[Example] = [(images, (0, 2, 3)), (image_sizes, (0,))]
         trace_it = _trace_detector if isinstance(network, Detector) else _trace_own_network
         model, watcher = trace_it(source, examples)
+    replace_deformable_convolutions(model)
     require_standard_operators(model)
     return model, watcher.conditions(size, model)
 

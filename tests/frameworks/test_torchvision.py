@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch import nn
 from torchvision.models import get_model
-from torchvision.models.detection import KeypointRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops import FrozenBatchNorm2d
 
 import rpnkit
 from rpnkit import runtime
@@ -89,7 +88,7 @@ def test_a_stock_architecture_exports_from_a_fine_tuning_checkpoint(name, frozen
     assert to_onnx(source.exportable, tmp_path / "model.onnx").detections.num_classes == 3
     truth = predict(model, photos)
     with runtime.load(tmp_path / "model.onnx") as exported:
-        assert exported.spec.assumed["min_size"] == "128"
+        assert exported.spec.assumed["box_nms_thresh"] == "0.5" and exported.spec.checkpoint.name == "last.pth"
         assert_match([from_runtime(d) for d in exported.detect(photos)], truth)
     assert_match(predict(rpnkit.accelerate(model), photos), truth)
 
@@ -211,15 +210,6 @@ def test_proposals_only_gives_the_rpns_own_boxes():
     assert_match([through_the_reference(source, noise())], [from_runtime(source.detect(noise()))], 1, 1e-3, 1e-5)
 
 
-def test_a_keypoint_head_is_refused_by_name_but_its_proposals_are_not():
-    pools = {f"{part}_roi_pool": MultiScaleRoIAlign(["0"], 3, 2) for part in ("box", "keypoint")}
-    model = KeypointRCNN(backbone(), 2, **with_anchors(), **pools)
-    for use in (adapt, rpnkit.accelerate):
-        with pytest.raises(InputError, match="keypoint head"):
-            use(model)
-    assert adapt(model, proposals_only=True).spec.kind == "proposer"
-
-
 class SoftRpn(RegionProposalNetwork):
     def filter_proposals(self, *arguments):
         raise NotImplementedError
@@ -236,7 +226,7 @@ class SoftRpn(RegionProposalNetwork):
         (lambda m: setattr(m.rpn.box_coder, "bbox_xform_clip", 9), "bbox_xform_clip = 9"),
         (lambda m: setattr(m.roi_heads.box_roi_pool, "output_size", (3, 5)), "3x5 output"),
         (lambda m: setattr(m.roi_heads.box_roi_pool, "featmap_names", ["p2"]), "asks for the maps ['p2']"),
-        (lambda m: setattr(m.transform, "image_mean", [0.5] * 4), "image_mean has 4 channels"),
+        (lambda m: vars(m.transform).update(image_mean=[0.5] * 4, image_std=[1]), "image of 4 channels"),
         (lambda m: m.backbone.__setitem__(2, torch.jit.script(nn.ReLU())), "backbone.2, which is TorchScript"),
     ],
 )

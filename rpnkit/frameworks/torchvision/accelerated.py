@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
+from torchvision.models.detection.transform import resize_keypoints
 
 from rpnkit.frameworks.acceleration.inference import find, paste_masks, scale_boxes
 from rpnkit.frameworks.acceleration.subclassing import Accelerated, put_in_front, require_same_tensors
@@ -39,8 +41,11 @@ class AcceleratedRCNN(Accelerated):
             height, width = image.shape[-2:]
             boxes = scale_boxes(found["boxes"], *np.divide((height, width), size, dtype=np.float32).tolist())
             result = {"boxes": boxes, "labels": found["labels"], "scores": found["scores"]}
-            for name in detector.spec.extra_outputs:
-                result[name] = paste_masks(paste_rule, found[name], boxes, (height, width))[:, None]
+            if "masks" in found:
+                result["masks"] = paste_masks(paste_rule, found["masks"], boxes, (height, width))[:, None]
+            if "keypoints" in found:
+                points, scores = heatmaps_to_keypoints(found["keypoints"], found["boxes"])
+                result |= {"keypoints": resize_keypoints(points, size, (height, width)), "keypoints_scores": scores}
             results.append(result)
         return results
 

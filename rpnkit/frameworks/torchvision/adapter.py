@@ -1,4 +1,4 @@
-"""A live torchvision Faster or Mask R-CNN, read into specs and plain networks."""
+"""A live torchvision Faster, Mask or Keypoint R-CNN, read into specs and plain networks."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -15,9 +15,10 @@ from torchvision.ops import MultiScaleRoIAlign
 from rpnkit.errors import InputError
 from rpnkit.frameworks.live.customised import Override
 from rpnkit.frameworks.live.refusals import PROPOSALS_ROUTE, describe_error, refuse, require_scale_limit, square_side
-from rpnkit.frameworks.torchvision.replaced import overrides_in, pooler_names
+from rpnkit.frameworks.torchvision.replaced import branches, overrides_in, pooler_names
 from rpnkit.frameworks.torchvision.transform import read_preprocess, steps_switched_off
 from rpnkit.reference import Detector
+from rpnkit.runtime.preprocessing import padded_size
 from rpnkit.spec import DetectionSpec, ModelSpec, PreprocessSpec, ProposalSpec, RoiAlignSpec, standard_steps
 
 _DIALECT = "torchvision"
@@ -58,10 +59,11 @@ def examine(model: GeneralizedRCNN, proposals_only: bool) -> Layout:
     overrides = overrides_in(model, proposals_only, switched_off)
     recipe = read_preprocess(model.transform, switched_off)
     _check_first_stage(model.rpn)
-    height, width = (side + -side % recipe.size_divisible for side in recipe.fixed_size or (_PROBE_SIDE, _PROBE_SIDE))
-    blank = next(model.parameters()).new_zeros(1, 3, height, width)
+    height, width = padded_size(recipe, recipe.fixed_size or (_PROBE_SIDE, _PROBE_SIDE))
     with torch.no_grad():
-        features = _run_backbone(model.backbone, blank)
+        blank, features = _run_backbone(model, _channel_counts(model.backbone, recipe), (height, width))
+        if recipe.channels == 1:
+            recipe = recipe.replace(channels=blank.shape[1])
         # To the nearest power of two, as the pooler does. The anchors' steps come from each input's own grid.
         strides = {name: 2 ** round(math.log2(height / feature.shape[2])) for name, feature in features.items()}
         _check_anchors(model.rpn, list(features.values()))
@@ -69,19 +71,31 @@ def examine(model: GeneralizedRCNN, proposals_only: bool) -> Layout:
         return layout if proposals_only else _with_second_stage(layout, model.roi_heads, features, blank)
 
 
-def _run_backbone(backbone: nn.Module, blank: Tensor) -> dict[str, Tensor]:
-    try:
-        return by_name(backbone(blank))
-    except Exception as error:  # it is the user's code
-        refuse(
-            f"a backbone that fails on a {blank.shape[2]}x{blank.shape[3]} RGB image ({describe_error(error)})",
-            "It must take three-channel photos. If it takes one size only, give the model that fixed_size.",
-        )
+def _channel_counts(backbone: nn.Module, recipe: PreprocessSpec) -> list[int]:
+    """Those to try. A mean of one value stands for any number, and a grey file can also be read as RGB."""
+    first_layer = [layer.in_channels for layer in backbone.modules() if isinstance(layer, nn.Conv2d)][:1]
+    return [recipe.channels] if recipe.channels > 1 else list(dict.fromkeys([3, *first_layer, 1]))
+
+
+def _run_backbone(
+    model: GeneralizedRCNN, channel_counts: list[int], size: tuple[int, int]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The first blank image that it takes, and its feature maps."""
+    faults = []
+    for channels in channel_counts:
+        blank = next(model.parameters()).new_zeros(1, channels, *size)
+        try:
+            return blank, by_name(model.backbone(blank))
+        except Exception as error:  # it is the user's code
+            faults.append(f"a {size[0]}x{size[1]} image of {channels} channels ({describe_error(error)})")
+    refuse(
+        f"a backbone that fails on {faults[0]}",
+        "Give image_mean and image_std a value for each of its channels. If it takes one size only, give the model "
+        "that fixed_size.",
+    )
 
 
 def _with_second_stage(layout: Layout, heads: RoIHeads, features: dict[str, Tensor], blank: Tensor) -> Layout:
-    if heads.has_keypoint():
-        refuse("the keypoint head", f"Set roi_heads.keypoint_head to None to do without it. {PROPOSALS_ROUTE}")
     require_scale_limit("roi_heads.box_coder.bbox_xform_clip", heads.box_coder.bbox_xform_clip)
     maps, boxes = {name: feature.float() for name, feature in features.items()}, blank.new_zeros(2, 4).float()
     pooled, caches = {}, {}
@@ -102,12 +116,11 @@ def wire(model: GeneralizedRCNN, layout: Layout) -> Detector:
     networks = {"backbone": Features(model.backbone), "rpn_head": model.rpn.head}
     heads, second_stage = model.roi_heads, dict[str, Any]()
     if layout.num_classes is not None:
-        second_stage["box_pooling"] = _pooling("roi_heads.box_roi_pool", heads.box_roi_pool, layout.strides)
         second_stage["detections"] = _detections(heads, layout.num_classes)
-        networks["box_head"] = nn.Sequential(heads.box_head, heads.box_predictor)
-        if heads.has_mask():
-            second_stage["mask_pooling"] = _pooling("roi_heads.mask_roi_pool", heads.mask_roi_pool, layout.strides)
-            networks["mask_head"] = nn.Sequential(heads.mask_head, heads.mask_predictor)
+        for branch in branches(heads):
+            pooler, head, predictor = (getattr(heads, f"{branch}_{part}") for part in ("roi_pool", "head", "predictor"))
+            second_stage[f"{branch}_pooling"] = _pooling(f"roi_heads.{branch}_roi_pool", pooler, layout.strides)
+            networks[f"{branch}_head"] = nn.Sequential(head, predictor)
     steps = standard_steps(_proposals(model.rpn, layout), **second_stage)
     return Detector(ModelSpec(steps=steps, preprocess=layout.preprocess), networks)
 

@@ -1,6 +1,6 @@
 """The user's own torchvision model, called as they call it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from rpnkit.frameworks.live.recording import Recording
 from rpnkit.frameworks.torchvision.adapter import Layout, by_name
 from rpnkit.frameworks.torchvision.settings import change_settings
 from rpnkit.runtime import Detections
+from rpnkit.runtime.keypoints import Keypoints
+from rpnkit.runtime.pixels import checked_photo, framework_pixels
+from rpnkit.runtime.preprocessing import recipe_of
 from rpnkit.spec import ModelSpec
 
 Result = dict[str, Tensor]
@@ -44,17 +47,37 @@ class TorchvisionOriginal(Original):
         return self._call([photo])[0]
 
     def detect(self, photo: Pixels) -> Detections:
-        unpasted: Result = {}
+        maps: dict[str, list[Tensor]] = {}
         with self.running():
-            after_call(self.model.roi_heads, lambda output: unpasted.update(output[0][0]))
+            self._watch_maps(maps.__setitem__)
             found = self.call(photo)
         rows = {name: found[name] for name in ("boxes", "scores", "labels") if name in found}
-        rows |= {name: unpasted[name][:, 0] for name in self.spec.extra_outputs}
+        rows |= {name: per_image[0] for name, per_image in maps.items()}
         pasted = found["masks"][:, 0] > _MASK_THRESHOLD if "masks" in rows else None
-        return host_detections(self.spec, photo, rows, pasted)
+        detections = host_detections(self.spec, photo, rows, pasted)
+        if "keypoints" not in rows:
+            return detections
+        points, scores = (found[name].float().cpu().numpy() for name in ("keypoints", "keypoints_scores"))
+        return detections.with_decoded("keypoints", Keypoints(points, scores))
+
+    def _watch_maps(self, note: Callable[[str, list[Tensor]], None]) -> None:
+        """Show `note` each extra output as a file gives it: for each image, the maps inside its boxes."""
+        heads, heat_maps = self.model.roi_heads, list[Tensor]()
+
+        def after_heads(output: tuple[list[Result], Any]) -> None:
+            if "masks" in self.spec.extra_outputs:
+                note("masks", [found["masks"][:, 0] for found in output[0]])
+            if heat_maps:
+                note("keypoints", list(heat_maps[-1].split([len(found["boxes"]) for found in output[0]])))
+
+        if "keypoints" in self.spec.extra_outputs:
+            after_call(heads.keypoint_predictor, heat_maps.append)
+        after_call(heads, after_heads)
 
     def _image(self, photo: Pixels) -> Tensor:
-        return (torch.from_numpy(photo.copy()).permute(2, 0, 1).contiguous() / 255).to(next(self.model.parameters()))
+        recipe = recipe_of(self.spec)
+        pixels = framework_pixels(recipe, checked_photo(recipe, photo, "The photo"))
+        return torch.from_numpy(pixels).permute(2, 0, 1).contiguous().to(next(self.model.parameters()))
 
     def _call(self, photos: Sequence[Pixels]) -> list[Result]:
         images = [self._image(photo) for photo in photos]
@@ -91,13 +114,12 @@ class TorchvisionOriginal(Original):
         def note_detections(output: tuple[list[Result], Any]) -> None:
             for name in ("boxes", "scores", "labels"):
                 recording.note(name, (found[name] for found in output[0]))
-            for name in self.spec.extra_outputs:
-                recording.note(name, (found[name][:, 0] for found in output[0]))
 
         if self.spec.detections:
             after_call(model.rpn, lambda output: recording.note("proposal_boxes", output[0]))
             after_call(model.roi_heads.box_predictor, lambda output: recording.swap_box_head(*output))
             after_call(model.roi_heads, note_detections)
+            self._watch_maps(recording.note)
         results = self._call(photos)
         recording.returned = {name: [found[name] for found in results] for name in results[0]}
         if not self.spec.detections:

@@ -22,9 +22,10 @@ _FIRST_STAGE_FUNCTIONS = {
     ],
 }
 _SECOND_STAGE_FUNCTIONS = {
-    f"{_DETECTION}.transform": ["paste_masks_in_image"],
+    f"{_DETECTION}.transform": ["paste_masks_in_image", "resize_keypoints"],
     f"{_DETECTION}.roi_heads": [
         *("maskrcnn_inference", "paste_mask_in_image", "expand_boxes", "expand_masks"),
+        *("keypointrcnn_inference", "heatmaps_to_keypoints"),
         *("box_ops.batched_nms", "box_ops.clip_boxes_to_image", "box_ops.remove_small_boxes", "F.softmax"),
     ],
     "torchvision.ops.poolers": [
@@ -65,5 +66,11 @@ def overrides_in(model: GeneralizedRCNN, proposals_only: bool, switched_off: fro
     )
 
 
+def branches(heads: RoIHeads) -> list[str]:
+    """Each has a `_roi_pool`, a `_head` and a `_predictor`."""
+    present = {"box": True, "mask": heads.has_mask(), "keypoint": heads.has_keypoint()}
+    return [branch for branch, is_present in present.items() if is_present]
+
+
 def pooler_names(heads: RoIHeads) -> list[str]:
-    return ["box_roi_pool", *(["mask_roi_pool"] if heads.has_mask() else [])]
+    return [f"{branch}_roi_pool" for branch in branches(heads)]

@@ -30,8 +30,8 @@ class Settings(Record):
     max_size: Annotated[Integer, Field(ge=1)]
     fixed_size: tuple[_Side, _Side] | None
     size_divisible: Annotated[Integer, Field(ge=1, le=limits.MAX_STRIDE)]
-    image_mean: tuple[Number, Number, Number] | tuple[Number]
-    image_std: tuple[Positive, Positive, Positive] | tuple[Positive]
+    image_mean: Annotated[tuple[Number, ...], Field(min_length=1)]
+    image_std: Annotated[tuple[Positive, ...], Field(min_length=1)]
     norm_eps: Annotated[Number, Field(ge=0)] | None
     anchor_sizes: _PerLevel
     aspect_ratios: _PerLevel

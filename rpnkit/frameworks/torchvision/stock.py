@@ -40,6 +40,8 @@ def build_stock(name: str, checkpoint: Checkpoint | None, overrides: Mapping[str
         if checkpoint:
             _freeze_norms(model, checkpoint)
         change_settings(model, overrides)
+        if checkpoint:
+            _fit_stem_to_channels(model, checkpoint)
         _fit_head_to_anchors(model.rpn, checkpoint)
     if checkpoint:
         checkpoint.load_into(model)
@@ -51,6 +53,19 @@ def _freeze_norms(model: nn.Module, checkpoint: Checkpoint) -> None:
     for name, norm in list(model.named_modules()):
         if isinstance(norm, nn.BatchNorm2d) and f"{name}.num_batches_tracked" not in checkpoint.tensors:
             model.set_submodule(name, FrozenBatchNorm2d(norm.num_features, norm.eps))
+
+
+def _fit_stem_to_channels(model: Any, checkpoint: Checkpoint) -> None:
+    name, stem = next((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
+    trained = checkpoint.tensors.get(f"{name}.weight")
+    if trained is None or trained.ndim != 4 or (channels := trained.shape[1]) == stem.in_channels:
+        return
+    if {len(model.transform.image_mean), len(model.transform.image_std)} - {1, channels}:
+        raise InputError(
+            f"{checkpoint.path} was trained on {channels} channel(s), which ImageNet's mean and std do not fit. "
+            "Give those of the training, with --set image_mean=[...] and --set image_std=[...]."
+        )
+    stem.in_channels, stem.weight = channels, nn.Parameter(torch.zeros(stem.out_channels, channels, *stem.kernel_size))
 
 
 def _fit_head_to_anchors(rpn: Any, checkpoint: Checkpoint | None) -> None:

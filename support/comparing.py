@@ -53,9 +53,9 @@ def odd_photos():
     return [resized(13, 97, 61), *frames, resized(16, 1080, 1920)]
 
 
-def assert_match(actual, expected, least=0.99, **tolerances):
+def assert_match(actual, expected, least=0.99, *limits, **tolerances):
     """At least the share `least` of the detections, over lists of `Found`, pair off within the tolerances."""
-    matched, total = count_matches(actual, expected, **tolerances)
+    matched, total = count_matches(actual, expected, *limits, **tolerances)
     assert total >= 5, "too few detections to prove anything"
     assert matched >= least * total, f"{matched} of {total} detections match"
 

@@ -16,6 +16,7 @@ from support import field_models, seeded
 from support.comparing import assert_match, from_runtime
 from support.models import session
 from support.tiny import predict
+from tests.plugins.test_build import check_builds, rtx  # noqa: F401
 
 
 class BothVersions(nn.Module):
@@ -66,3 +67,9 @@ def test_a_deformable_detector_gives_torchvisions_boxes(tmp_path):
     to_onnx(model, tmp_path / "model.onnx", target="cuda")
     with runtime.load(tmp_path / "model.onnx") as exported:
         assert_match([from_runtime(found) for found in exported.detect(photos)], predict(model, photos), pixels=0.05)
+
+
+@pytest.mark.slow
+def test_a_deformable_network_builds_in_tensorrt_in_half_precision(rtx, tmp_path):  # noqa: F811
+    to_onnx(field_models.deformable(), tmp_path / "model.onnx", precision="fp16", proposals_only=True)
+    check_builds(rtx, tmp_path / "model.onnx", tmp_path)

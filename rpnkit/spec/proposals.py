@@ -77,7 +77,7 @@ class ProposalSpec(Record):
         """Read a spec file, or a framework's config file. `overrides` holds spec keys or the config's own."""
         from rpnkit.spec.configs import read_spec
 
-        return read_spec(path, overrides or {})
+        return read_spec(cls, path, overrides or {})
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data that `from_dict` reads back. Keys that few models set are left out at their defaults."""

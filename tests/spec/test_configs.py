@@ -41,6 +41,7 @@ model = dict(
 """
 SPEC = json.dumps(small_spec("maskrcnn-benchmark").to_dict(), indent=1)
 FILES = {"b.yaml": BENCHMARK, "d.yaml": DETECTRON, "t.yml": TF, "m.py": MMDET, "s.json": SPEC}
+FILES |= {"b4.yaml": "MODEL: {RPN: {POST_NMS_TOP_N_TEST: 300}}", "p.yml": "TEST: {HAS_RPN: True, RPN_MIN_SIZE: 8}"}
 PY = "dialect=py-faster-rcnn"
 GENERATOR = "model.rpn_head.anchor_generator"
 
@@ -72,6 +73,11 @@ def test_published_configs_give_what_their_frameworks_read():
         ("b.yaml", [], {"anchor_sizes": [[32, 40], [64]], "min_size": 0.001, "fpn_post_nms_top_n": 2000}),
         ("b.yaml", ["MODEL.DEVICE=cpu", "MODEL.RPN.NMS_THRESH=.5"], {"nms_inclusive": True, "nms_thresh": 0.5}),
         ("b.yaml", ["post_nms_top_n=7"], {"post_nms_top_n": 7, "fpn_post_nms_top_n": 2000}),
+        ("b4.yaml", [], {"strides": [16], "anchor_sizes": [[32, 64, 128, 256, 512]], "fpn_post_nms_top_n": 300}),
+        ("b4.yaml", ["MODEL.RPN.NMS_THRESH=0"], {"fpn_post_nms_top_n": 6000}),
+        ("p.yml", ["IM_SCALE=2"], {"dialect": "py-faster-rcnn", "min_size": 16}),
+        ("d.yaml", ["MODEL.RPN.IN_FEATURES=[res5]"], {"strides": [32]}),
+        ("d.yaml", ["MODEL.RPN.IN_FEATURES=[res5]", "MODEL.RESNETS.RES5_DILATION=2"], {"strides": [16]}),
         ("d.yaml", [], {"strides": [8, 16], "anchor_sizes": [[32, 64]] * 2, "box_weights": [2, 2, 1, 1]}),
         ("d.yaml", ["post_nms_top_n=7"], {"post_nms_top_n": 7, "fpn_post_nms_top_n": 7, "anchor_offset": 0.5}),
         ("d.yaml", ["MODEL.RPN.IN_FEATURES=[fine, coarse]", "strides=4,32"], {"strides": [4, 32]}),
@@ -112,6 +118,7 @@ def test_keys_defaults_and_overrides(read, name, pairs, expected):
         ("b.yaml", ["dialect=detectron"], "Did you mean 'detectron2'"),
         ("b.yaml", ["nms_thresh"], "KEY=VALUE"),
         ("d.yaml", ["MODEL.ANCHOR_GENERATOR.NAME=RotatedAnchorGenerator"], "RotatedAnchorGenerator"),
+        ("d.yaml", ["MODEL.META_ARCHITECTURE=RetinaNet"], "'RetinaNet': that model has no RPN"),
         ("d.yaml", ["MODEL.PROPOSAL_GENERATOR.NAME=RRPN"], "RRPN"),
         ("d.yaml", ["MODEL.RPN.IN_FEATURES=[fine]"], "--set strides"),
         ("d.yaml", ["MODEL.BACKBONE.NAME=build_hrfpn_backbone"], "build_hrfpn_backbone.*--set strides"),
@@ -168,7 +175,7 @@ def test_a_wrong_file_is_named_with_its_fault(read, name, text, message):
         read(name, text=text)
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", ["b.yaml", "d.yaml", "t.yml", "m.py", "s.json"])
 def test_a_byte_order_mark_and_crlf_change_nothing(read, name):
     assert read(name, text="\ufeff" + FILES[name].replace("\n", "\r\n")) == read(name)
 

@@ -9,7 +9,6 @@ from typing import Any
 from rpnkit.errors import InputError
 from rpnkit.spec.configs.loading import parse_yaml
 from rpnkit.spec.dialects import DIALECTS
-from rpnkit.spec.proposals import ProposalSpec
 
 _WORDS = {"true": True, "false": False, "null": None}
 _CAPS = ("post_nms_top_n", "fpn_post_nms_top_n")
@@ -43,8 +42,8 @@ def parse_value(value: Any) -> Any:
         return value
 
 
-def override_spec(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> ProposalSpec:
-    """The spec of `fields` with `overrides`. Where there is only one cap, setting either of its names sets both."""
+def overridden(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec's `fields` with `overrides`. Where there is only one cap, setting either of its names sets both."""
     changes = {key: parse_value(value) for key, value in overrides.items()}
     merged = {**fields, **changes}
     caps = [changes[key] for key in _CAPS if key in changes]
@@ -53,4 +52,4 @@ def override_spec(fields: Mapping[str, Any], overrides: Mapping[str, Any]) -> Pr
         separate = isinstance(dialect, str) and dialect in DIALECTS and DIALECTS[dialect].separate_caps
         if not (separate and isinstance(strides, list | tuple) and len(strides) > 1):
             merged |= dict.fromkeys(_CAPS, caps[0])
-    return ProposalSpec.from_dict(merged)
+    return merged

@@ -9,11 +9,11 @@ from rpnkit.errors import InputError, unknown_name
 from rpnkit.files import StrPath
 from rpnkit.spec.configs import detectron2, faster_rcnn, lazy_configs, maskrcnn_benchmark, mmdetection
 from rpnkit.spec.configs.loading import load_yaml, refuse_unreadable
-from rpnkit.spec.configs.overrides import override_spec
+from rpnkit.spec.configs.overrides import overridden
 from rpnkit.spec.configs.python_files import load_python, python_dialect
 from rpnkit.spec.configs.settings import Settings, shown
 from rpnkit.spec.dialects import DIALECTS
-from rpnkit.spec.proposals import ProposalSpec
+from rpnkit.spec.record import RecordT
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ _FRAMEWORKS = {
 _READERS = {dialect: row for name, row in _FRAMEWORKS.items() for dialect in DIALECTS if dialect.startswith(name)}
 
 
-def read_spec(path: StrPath, overrides: Mapping[str, Any] | None = None) -> ProposalSpec:
+def read_spec(spec_type: type[RecordT], path: StrPath, overrides: Mapping[str, Any] | None = None) -> RecordT:
     """The inference spec in a spec file, or the one that a framework reads from its config file.
 
+    `spec_type` is `ProposalSpec`, which calls this and so is not imported here.
     `overrides` holds spec keys or the config's own dotted keys, with Python values or their text.
     """
     is_python, overrides = Path(path).suffix.lower() == ".py", overrides or {}
@@ -47,13 +48,13 @@ def read_spec(path: StrPath, overrides: Mapping[str, Any] | None = None) -> Prop
         if is_lazy:
             own, of_spec = _split(overrides)
             settings = Settings(data, own)
-            return _checked(settings, lazy_configs.translate(settings), of_spec)
-        if "model" not in data and any(key in ProposalSpec.model_fields for key in data):
+            return _checked(spec_type, settings, lazy_configs.translate(settings), of_spec)
+        if "model" not in data and any(key in spec_type.model_fields for key in data):
             if data.pop("training", False):
                 raise InputError('It has "training": true, but only inference is deployed. See docs/dialects.md.')
             refuse_unreadable(data | dict(overrides))
-            return override_spec(data, overrides)
-        return _from_config(data, overrides)
+            return spec_type.from_dict(overridden(data, overrides))
+        return _from_config(spec_type, data, overrides)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -88,9 +89,9 @@ def _dialect(settings: Settings, asked: str | None) -> str:
     return choose(settings) if choose else names[0]
 
 
-def proposals_of(settings: Settings, dialect: str) -> ProposalSpec:
+def proposals_of(spec_type: type[RecordT], settings: Settings, dialect: str) -> RecordT:
     """The spec in a config whose other keys the caller reads."""
-    return _checked(settings, _READERS[dialect].translate(settings, dialect), {})
+    return _checked(spec_type, settings, _READERS[dialect].translate(settings, dialect), {})
 
 
 def _split(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -99,20 +100,20 @@ def _split(overrides: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     return own, {key: value for key, value in overrides.items() if key not in own}
 
 
-def _from_config(config: dict[str, Any], overrides: Mapping[str, Any]) -> ProposalSpec:
+def _from_config(spec_type: type[RecordT], config: dict[str, Any], overrides: Mapping[str, Any]) -> RecordT:
     own, of_spec = _split(overrides)
     asked = of_spec.get("dialect")
     if asked is not None and asked not in list(DIALECTS):
         raise InputError(unknown_name("dialect", f"{asked!s:.60}", DIALECTS))
     settings = Settings(config, own)
     dialect = _dialect(settings, asked)
-    return _checked(settings, _READERS[dialect].translate(settings, dialect), of_spec)
+    return _checked(spec_type, settings, _READERS[dialect].translate(settings, dialect), of_spec)
 
 
-def _checked(settings: Settings, fields: dict[str, Any], of_spec: dict[str, Any]) -> ProposalSpec:
+def _checked(spec_type: type[RecordT], settings: Settings, fields: dict[str, Any], of_spec: dict[str, Any]) -> RecordT:
     refuse_unreadable(settings.values | fields | of_spec)
     try:
-        return override_spec(fields, of_spec)
+        return spec_type.from_dict(overridden(fields, of_spec))
     except InputError as error:
         field = str(error).removeprefix("Invalid spec: ").replace(".", " ").replace(":", " ").split()[0]
         if field in settings.origins and field not in of_spec:

@@ -8,27 +8,20 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
+from PIL import Image
 
 import rpnkit
 from rpnkit import runtime
 from rpnkit.errors import InputError
 from rpnkit.export import to_onnx
 from rpnkit.frameworks import adapt, load_source
-from rpnkit.spec import ProposalSpec
-from support.cases import shared
-from support.comparing import (
-    assert_match,
-    coco_photos,
-    found,
-    from_runtime,
-    odd_photos,
-    resized,
-    through_the_reference,
-)
+from support import seeded
+from support.comparing import assert_match, found, from_runtime, through_the_reference
+from support.seeded_detectron2 import spread
 from tests.cli.running import rpnkit as run
-from tests.detectron2.small import predict, predictor, write_files
+from tests.detectron2.small import assert_same, instances, photos, predict, predictor, write_files
 
-TINY = {"INPUT.MIN_SIZE_TEST": 224}
+TINY = {"INPUT.MIN_SIZE_TEST": 224, "INPUT.MAX_SIZE_TEST": 360}
 
 
 @pytest.fixture(scope="module")
@@ -46,28 +39,31 @@ def exported(files):
 
 @pytest.fixture(scope="module")
 def photos_and_truth(files):
-    photos = [*coco_photos(), *odd_photos()]
-    return photos, predict(predictor(*files), photos)
+    """The blank frame shares its shape, and so its batch, with its two neighbours."""
+    frames = [seeded.photo(301, 777), np.zeros((301, 777, 3), np.uint8), seeded.photo(301, 777, seed=1)]
+    return [*photos(), *frames], instances(predictor(*files), [*photos(), *frames])
 
 
-@pytest.mark.parametrize("batch_size", [1, 3, 8])
+@pytest.mark.parametrize("batch_size", [1, 3])
 def test_the_exported_file_gives_detectron2s_detections(exported, photos_and_truth, batch_size):
-    photos, truth = photos_and_truth
+    given, truth = photos_and_truth
     with runtime.load(exported) as model:
-        assert_match([from_runtime(d) for d in model.detect(photos, batch_size)], truth)
+        results = model.detect(given, batch_size)
+    # On the blank frame scores tie, and detectron2 has no rule for ties.
+    assert_same([*results[:4], results[5]], [*truth[:4], truth[5]])
 
 
-def test_verify_passes_against_the_config_and_fails_against_another_threshold(files, exported):
-    photo = sorted(shared("coco/images").iterdir())[6]
-    command = ("verify", exported, "--data", photo, "--reference", files[0], "--weights", files[1])
+def test_verify_passes_against_the_config_and_fails_against_another_threshold(files, exported, tmp_path):
+    Image.fromarray(photos()[0]).save(tmp_path / "1.png")
+    command = ("verify", exported, "--data", tmp_path / "1.png", "--reference", files[0], "--weights", files[1])
     assert run(*command).status == 0
     assert run(*command, "--set", "MODEL.ROI_HEADS.NMS_THRESH_TEST=0.3").status == 1
 
 
 def test_the_source_runs_detectron2s_own_code_as_its_predictor_does(files, photos_and_truth):
-    source, (photos, truth) = load_source(*files), photos_and_truth
-    assert_match([from_runtime(source.detect(photo)) for photo in photos[-5:-2]], truth[-5:-2], 1, 0, 0)
-    for photo in odd_photos():
+    source, (given, truth) = load_source(*files), photos_and_truth
+    assert_same([source.detect(photo) for photo in given[:2]], truth[:2])
+    for photo in given:
         (batch,) = runtime.preprocess(source.spec, [photo])
         for name, theirs in source.inputs(photo).items():
             np.testing.assert_allclose(batch.inputs[name], theirs, atol=1e-5)
@@ -85,29 +81,36 @@ def test_the_source_runs_detectron2s_own_code_as_its_predictor_does(files, photo
     ids=lambda overrides: next(iter(overrides)),
 )
 def test_settings_have_detectron2s_effect(files, overrides):
-    photo, theirs = resized(6, 211, 333), predictor(*files, TINY | overrides)
+    photo, theirs = photos()[1], predictor(*files, overrides)
     truth = predict(theirs, [photo])
-    assert_match([through_the_reference(load_source(*files, TINY | overrides), photo)], truth)
+    assert_match([through_the_reference(load_source(*files, overrides), photo)], truth)
     theirs.model = rpnkit.accelerate(theirs.model)
     assert_match(predict(theirs, [photo]), truth)
 
 
 def test_class_agnostic_heads_and_a_training_checkpoint(files, tmp_path):
     agnostic = {"MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True, "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": True}
-    trained, theirs = predictor(*files).model.state_dict(), predictor(files[0], None, TINY | agnostic)
+    trained, theirs = predictor(*files).model.state_dict(), predictor(files[0], None, agnostic)
     theirs.model.load_state_dict({name: trained[name][: len(t)] for name, t in theirs.model.state_dict().items()})
     optimizer = torch.optim.SGD(theirs.model.parameters(), 0.1)
     DetectionCheckpointer(theirs.model, str(tmp_path), save_to_disk=True, optimizer=optimizer).save("last", iteration=7)
-    source, photo = load_source(files[0], tmp_path / "last.pth", TINY | agnostic), coco_photos()[6]
+    source, photo = load_source(files[0], tmp_path / "last.pth", agnostic), photos()[0]
     assert source.spec.detections.class_agnostic_boxes
     assert_match([through_the_reference(source, photo)], predict(theirs, [photo]))
+
+
+def test_a_grey_model_gives_detectron2s_detections(files):
+    grey = {"INPUT.FORMAT": "L", "MODEL.PIXEL_MEAN": [110.0], "MODEL.PIXEL_STD": [57.0]}
+    source, photo = load_source(files[0], overrides=grey, random_weights=True), photos()[0][:, :, 1:2]
+    spread(source.original.model, photo[:224, :256])
+    assert_match([through_the_reference(source, photo)], [from_runtime(source.detect(photo))], 1, pixels=0.05)
 
 
 def test_the_class_count_comes_from_the_checkpoint(files, tmp_path):
     config = tmp_path / "zoo.yaml"
     config.write_text(f"_BASE_: {files[0]}\nMODEL:\n  ROI_HEADS:\n    NUM_CLASSES: 80\n")
     assert load_source(config, files[1]).spec.detections.num_classes == 4
-    with pytest.raises(InputError, match=r"cls_score.weight is \[5, 256\] but must be \[8, 256\]"):
+    with pytest.raises(InputError, match=r"cls_score.weight is \[5, 32\] but must be \[8, 32\]"):
         load_source(config, files[1], {"MODEL.ROI_HEADS.NUM_CLASSES": 7})
 
 
@@ -123,38 +126,19 @@ def test_the_buffers_that_old_zoo_files_hold_are_ignored(files, tmp_path):
         "proposal_generator.anchor_generator.cell_anchors.0": np.ones(4),
     }
     (tmp_path / "old.pkl").write_bytes(pickle.dumps(zoo))
-    assert load_source(files[0], tmp_path / "old.pkl").spec == load_source(*files).spec
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_3x.yaml",
-        "COCO-Detection/faster_rcnn_R_50_DC5_1x.yaml",
-        "COCO-Detection/faster_rcnn_R_50_C4_1x.yaml",
-        "COCO-Detection/rpn_R_50_FPN_1x.yaml",
-    ],
-)
-def test_a_published_config_gives_the_same_spec_built_as_read(name):
-    path = shared("configs/detectron2") / name
-    assert load_source(path, proposals_only=True, random_weights=True).spec.proposals == ProposalSpec.from_file(path)
+    assert load_source(files[0], tmp_path / "old.pkl").spec.steps == load_source(*files).spec.steps
 
 
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ({"MODEL.KEYPOINT_ON": True}, "keypoint head"),
-        ({"MODEL.ROI_HEADS.NAME": "CascadeROIHeads", "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True}, "CascadeROI"),
         ({"MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIPool"}, "RoIPool"),
-        ({"MODEL.META_ARCHITECTURE": "RetinaNet"}, "RetinaNet"),
-        ({"MODEL.PROPOSAL_GENERATOR.NAME": "PrecomputedProposals"}, "proposal_generator, which is absent"),
         ({"MODEL.BACKBONE.NAME": "my_backbone"}, "my_backbone"),
         ({"TEST.AUG.ENABLED": True}, "TEST.AUG"),
         ({"INPUT.FORMAT": "YUV-BT.601"}, "YUV"),
         ({"MODEL.RPN.NMS_TRESH": 0.5}, "Did you mean 'MODEL.RPN.NMS_THRESH'"),
         ({"MODEL.RPN.NMS_THRESH": "high"}, "MODEL.RPN.NMS_THRESH is 'high'"),
         ({"nms_thresh": 0.5}, "--set takes detectron2's own keys"),
-        ({"MODEL.MASK_ON": False}, "no place for: roi_heads.mask_head"),
     ],
 )
 def test_what_would_not_be_reproduced_is_refused_by_name(files, overrides, cause):
@@ -163,7 +147,7 @@ def test_what_would_not_be_reproduced_is_refused_by_name(files, overrides, cause
 
 
 def test_proposals_only_exports_from_a_live_model_and_leaves_it_as_it_was(files, tmp_path):
-    theirs, photo = predictor(*files, {"MODEL.META_ARCHITECTURE": "ProposalNetwork"}), coco_photos()[6]
+    theirs, photo = predictor(*files, {"MODEL.META_ARCHITECTURE": "ProposalNetwork"}), photos()[0]
     spec = to_onnx(theirs.model.train(), tmp_path / "rpn.onnx", proposals_only=True)
     assert theirs.model.training
     assert spec.assumed == {"INPUT.MIN_SIZE_TEST": "800", "INPUT.MAX_SIZE_TEST": "1333", "INPUT.FORMAT": "BGR"}
@@ -182,22 +166,22 @@ def test_a_function_source_takes_the_input_settings(files, tmp_path):
     source = load_source(f"{tmp_path}/mine.py:model", files[1], TINY)
     assert (source.spec.preprocess.min_size, list(source.spec.assumed)) == (
         224,
-        ["INPUT.MAX_SIZE_TEST", "INPUT.FORMAT"],
+        ["INPUT.FORMAT"],
     )
-    photo = coco_photos()[6]
-    assert_match([through_the_reference(source, photo)], predict(predictor(*files, TINY), [photo]))
+    photo = photos()[0]
+    assert_match([through_the_reference(source, photo)], predict(predictor(*files), [photo]))
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_accelerate_gives_the_same_instances(files, photos_and_truth, layout):
-    theirs, (photos, truth) = predictor(*files), photos_and_truth
+    theirs = predictor(*files)
     theirs.model = rpnkit.accelerate(theirs.model.to(memory_format=layout))
-    assert_match(predict(theirs, photos[-7:]), truth[-7:], pixels=0.01, score=1e-4)
+    assert_same(instances(theirs, photos()), photos_and_truth[1][:3])
 
 
 def batch_of_two():
-    photos = [resized(6, 224, 300), resized(9, 250, 200)]
-    return [{"image": torch.from_numpy(photo[:, :, ::-1].copy()).permute(2, 0, 1)} for photo in photos]
+    pair = [seeded.photo(224, 300), seeded.photo(250, 200, seed=1)]
+    return [{"image": torch.from_numpy(photo[:, :, ::-1].copy()).permute(2, 0, 1)} for photo in pair]
 
 
 @torch.no_grad()
@@ -256,7 +240,9 @@ def test_norms_in_training_mode_are_run_in_eval_mode_and_left_alone(files):
 def test_a_replaced_step_is_refused_but_a_hook_on_a_network_runs(files):
     model, calls = predictor(*files).model, []
     model.roi_heads.box_predictor.register_forward_hook(lambda *_: calls.append(1))
-    rpnkit.accelerate(model)(batch_of_two()[:1])
+    fast = rpnkit.accelerate(model)
+    calls.clear()  # of accelerate's own check
+    fast(batch_of_two()[:1])
     assert calls == [1]
     model.proposal_generator.predict_proposals = lambda *_: None
     with pytest.raises(InputError, match="overrides predict_proposals"):

@@ -1,21 +1,28 @@
 """The user's own detectron2 model, called as its DefaultPredictor calls it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-from detectron2.data.transforms import ResizeShortestEdge
+from detectron2.data.transforms import Resize, ResizeShortestEdge
 from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from detectron2.structures import ImageList, Instances
 from numpy.typing import NDArray
 
+from rpnkit.frameworks.detectron2.deformable import make_portable
+from rpnkit.frameworks.detectron2.heads import predictors_of
 from rpnkit.frameworks.live.borrowing import after_call
 from rpnkit.frameworks.live.original import Original, Pixels, ProposalsReached, host_detections, host_inputs
 from rpnkit.frameworks.live.recording import Recording
 from rpnkit.runtime import Detections
+from rpnkit.runtime.keypoints import Keypoints
+from rpnkit.runtime.pixels import framework_pixels
 from rpnkit.spec import ModelSpec
+
+# The field of Instances that holds each extra output's maps, until masks are pasted.
+MAP_FIELDS = {"masks": "pred_masks", "keypoints": "pred_keypoint_heatmaps"}
 
 
 class Detectron2Original(Original):
@@ -24,9 +31,12 @@ class Detectron2Original(Original):
     def __init__(self, model: Any, spec: ModelSpec, feature_names: Sequence[str]) -> None:
         super().__init__(model, spec)
         assert spec.preprocess
-        self.feature_names = feature_names
-        self.resize = ResizeShortestEdge([spec.preprocess.min_size] * 2, spec.preprocess.max_size)
-        self.channel_step = -1 if spec.preprocess.channel_order == "BGR" else 1
+        self.feature_names, self.recipe = feature_names, spec.preprocess
+        shortest_edge = ResizeShortestEdge([self.recipe.min_size] * 2, self.recipe.max_size)
+        self.resize = Resize(self.recipe.fixed_size) if self.recipe.fixed_size else shortest_edge
+
+    def _apply_settings(self) -> None:
+        make_portable(self.model)
 
     def inputs(self, photo: Pixels) -> dict[str, NDArray]:
         with self.running():
@@ -40,25 +50,33 @@ class Detectron2Original(Original):
     def detect(self, photo: Pixels) -> Detections:
         with self.running():
             if self.spec.extra_outputs:
-                after_call(self.model.roi_heads, self._keep_unpasted)
+                after_call(self.model.roi_heads, self._keep_maps)
             found = self.call(photo)
-        rows = self._rows(found, "unpasted")
-        return host_detections(self.spec, photo, rows, found.get_fields().get("pred_masks"))
+        fields = found.get_fields()
+        rows = self._rows(found, {name: f"kept_{name}" for name in MAP_FIELDS})
+        detections = host_detections(self.spec, photo, rows, fields.get("pred_masks"))
+        if "pred_keypoints" not in fields:
+            return detections
+        points = fields["pred_keypoints"].float().cpu().numpy()
+        return detections.with_decoded("keypoints", Keypoints(points, points[..., 2], "scored"))
 
-    def _keep_unpasted(self, output: tuple[list[Instances], Any]) -> None:
+    def _keep_maps(self, output: tuple[list[Instances], Any]) -> None:
         """Under another name, the maps are filtered with the boxes but not pasted."""
         for found in output[0]:
             for name in self.spec.extra_outputs:
-                found.set(f"unpasted_{name}", found.get(f"pred_{name}"))
+                found.set(f"kept_{name}", found.get(MAP_FIELDS[name]))
 
-    def _rows(self, found: Instances, maps_prefix: str) -> dict[str, torch.Tensor]:
+    def _rows(self, found: Instances, map_fields: Mapping[str, str]) -> dict[str, torch.Tensor]:
         if not self.spec.detections:
             return {"boxes": found.proposal_boxes.tensor, "scores": found.objectness_logits.sigmoid()}
         rows = {"boxes": found.pred_boxes.tensor, "scores": found.scores, "labels": found.pred_classes}
-        return rows | {name: found.get(f"{maps_prefix}_{name}")[:, 0] for name in self.spec.extra_outputs}
+        maps = {name: found.get(map_fields[name]) for name in self.spec.extra_outputs}
+        return rows | {name: value[:, 0] if name == "masks" else value for name, value in maps.items()}
 
     def _entry(self, photo: Pixels, resize: bool) -> dict[str, Any]:
-        pixels = photo[:, :, :: self.channel_step]
+        pixels = np.atleast_3d(photo)[:, :, self.recipe.source_channels]
+        if pixels.dtype != np.uint8:
+            pixels = framework_pixels(self.recipe, pixels)
         if resize:
             pixels = self.resize.get_transform(pixels).apply_image(pixels)
         image = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)
@@ -85,7 +103,7 @@ class Detectron2Original(Original):
             recording.note_features(inputs[1][name] for name in self.feature_names)
 
         def note_results(output: tuple[list[Instances], Any]) -> None:
-            per_image = [self._rows(found, "pred") for found in output[0]]
+            per_image = [self._rows(found, MAP_FIELDS) for found in output[0]]
             for name in per_image[0]:
                 recording.note(name, (rows[name] for rows in per_image))
 
@@ -93,7 +111,8 @@ class Detectron2Original(Original):
         after_call(rpn.rpn_head, lambda output: recording.swap_rpn_head(*output))
         if self.spec.detections:
             after_call(rpn, lambda out: recording.note("proposal_boxes", (p.proposal_boxes.tensor for p in out[0])))
-            after_call(model.roi_heads.box_predictor, lambda output: recording.swap_box_head(*output))
+            for predictor in predictors_of(model.roi_heads).values():
+                after_call(predictor, lambda output: recording.swap_box_head(*output))
         after_call(model.roi_heads if self.spec.detections else rpn, note_results)
         fields = [found.get_fields() for found in self._call([self._entry(photo, resize=False) for photo in photos])]
         recording.returned = {name: [getattr(f[name], "tensor", f[name]) for f in fields] for name in fields[0]}

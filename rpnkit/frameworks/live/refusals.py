@@ -34,10 +34,3 @@ def square_side(name: str, size: Sequence[int]) -> int:
     if size[0] != size[1]:
         refuse(f"the {size[0]}x{size[1]} output of {name}", f"Pooled features must be square. {PROPOSALS_ROUTE}")
     return size[0]
-
-
-def per_channel(name: str, values: Sequence[float]) -> list[float]:
-    """A pixel mean or deviation for each of three channels. One value stands for all, as it does in PyTorch."""
-    if len(values) not in (1, 3):
-        refuse(f"a model whose {name} has {len(values)} channels", "It must take three-channel photos.")
-    return [float(value) for value in values] * (3 // len(values))

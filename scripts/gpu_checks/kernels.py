@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from support.gpu.workload import Check, Options, capture, jobs
+from scripts.gpu_checks.jobs import jobs
+from support.gpu.workload import Check, Options, capture, needs_torch_on_cuda
 from support.kernel_jobs import Job
 
 _REPEATS = 50
 
 
 def checks(options: Options) -> Iterator[Check]:
+    needs_torch_on_cuda(options)
     for name, job in jobs(options):
         yield name, partial(_check, job, options)
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 
+from scripts.gpu_checks.jobs import jobs
 from support.gpu.emulator import Emulator
 from support.gpu.launching import Gpu, through_ptx
-from support.gpu.workload import Check, Options, jobs
+from support.gpu.workload import Check, Options
 from support.kernel_jobs import Job
 
 

@@ -3,30 +3,30 @@
 A dry run times PyTorch's reference in place of the kernels, on small inputs, and its figures mean nothing.
 """
 
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 import rpnkit
 from rpnkit import kernels, reference
-from scripts.benchmark.peers import TorchvisionProposals
 from scripts.benchmark.racing import LEAST_AGREEMENT, share_in_common
+from scripts.gpu_checks.racing import race, wait
 from support.cases import Case
-from support.gpu.workload import Check, NotRun, Options, base_case, batched, capture, resized
+from support.gpu.workload import Check, NotRun, Options, base_case, batched, capture, needs_torch_on_cuda, resized
 from support.kernel_jobs import proposing
+from support.torchvision_rpn import TorchvisionProposals
 
 _TARGETS = {1: (100, 20), 32: (400, 0)}  # on an H100, by batch: at most these microseconds, at least this speed-up
 _STAGES_TARGET = 5
-_ROUNDS, _REPLAYS = 20, 20
+_REPLAYS = 20
 
 
 def checks(options: Options) -> Iterator[Check]:
+    needs_torch_on_cuda(options)
     case = batched(base_case(options), 1)
     case = resized(case, (64, 96)) if options.dry_run else case
     torch.manual_seed(0)
@@ -53,7 +53,7 @@ def _proposals(case: Case, options: Options) -> dict[str, Any]:
     peer = TorchvisionProposals(case)
     peer.images.tensors = torch.zeros((), device=options.device).expand(batch, 3, *padded)
     theirs = partial(peer, *(head.to(options.device) for head in (*case.objectness, *case.deltas)))
-    figures = _race(replay, theirs, _REPLAYS, options)
+    figures = race(replay, theirs, options, _REPLAYS)
     agreement = share_in_common([boxes[0, : counts[0]].cpu()], [theirs()[0].cpu().numpy()], 0.01)
     most, least = _TARGETS[batch]
     return _judged(figures, agreement, figures["us"] <= most and figures["speedup"] >= least, options)
@@ -88,7 +88,7 @@ def _stages(case: Case, options: Options) -> dict[str, Any]:
     for name, network in networks.items():
         model.get_submodule(name).forward = fast.get_submodule(name).forward = network
     ours, theirs = partial(fast, images), partial(model, images)
-    figures = _race(ours, theirs, 1, options)
+    figures = race(ours, theirs, options)
     found = [torch.cat([row["boxes"], row["labels"][:, None]], 1).cpu().numpy() for row in (*ours(), *theirs())]
     agreement = share_in_common(found[:1], found[1:], 0.5)
     figures["detections"] = len(found[0])
@@ -101,33 +101,11 @@ def _launches(case: Case, options: Options) -> dict[str, Any]:
     with torch.profiler.profile() as profiler:
         for _ in range(1 if options.dry_run else _REPLAYS):
             ours()
-        _wait(options)
+        wait(options)
     events = [event for event in profiler.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
     return {"us": {event.key: round(event.device_time, 1) for event in events}}
-
-
-def _race(ours: Callable[[], Any], theirs: Callable[[], Any], calls: int, options: Options) -> dict[str, Any]:
-    """Wall time a call, in turns and warm. Ours is queued `calls` times before the wait."""
-
-    def seconds(call: Callable[[], Any], count: int) -> float:
-        _wait(options)
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        _wait(options)
-        return (time.perf_counter() - start) / count
-
-    warm_up, rounds, calls = (0, 1, 1) if options.dry_run else (3, _ROUNDS, calls)
-    laps = 1e6 * np.array([(seconds(ours, calls), seconds(theirs, 1)) for _ in range(warm_up + rounds)])[warm_up:]
-    us, peer_us = np.median(laps, 0).round(1).tolist()
-    low, speedup, high = np.percentile(laps[:, 1] / laps[:, 0], [10, 50, 90]).round(1).tolist()
-    return {"us": us, "torchvision_us": peer_us, "speedup": speedup, "speedup_p10_p90": [low, high], "rounds": rounds}
 
 
 def _judged(figures: dict[str, Any], agreement: float, fast_enough: bool, options: Options) -> dict[str, Any]:
     verdicts = {"passed": agreement >= LEAST_AGREEMENT, "meets_target": None if options.dry_run else fast_enough}
     return {**figures, "boxes_agree": round(agreement, 4), **verdicts}
-
-
-def _wait(options: Options) -> None:
-    torch.get_device_module(options.device).synchronize()

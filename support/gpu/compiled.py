@@ -1,13 +1,10 @@
-"""What the compiled code shows with no GPU: registers, spills, programs, and how well the loads coalesce."""
+"""Every launch at the usual sizes, and its code as ptxas assembles it."""
 
-import math
 import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from triton.backends.nvidia.compiler import get_ptxas
 
@@ -18,38 +15,10 @@ from rpnkit.kernels.proposals import merge_chain, proposal_chain
 from rpnkit.plugins.ptx import Ptx
 from rpnkit.spec import DetectionSpec
 from support.cases import SAMPLE, read_case
-from support.gpu.emulator import Emulator
-from support.gpu.launching import plugin_ptx, through_ptx
-from support.gpu.workload import BASE_SIZE, Check, Options, resized
-from support.kernel_jobs import pooling, proposing, roi_align_spec, selecting
+from support.gpu.workload import BASE_SIZE
+from support.kernel_jobs import roi_align_spec
 
-_CLASSES, _CHANNELS = 90, 256
-
-
-def checks(_options: Options) -> Iterator[Check]:
-    """Each launch of Mask R-CNN's stages at 800x1344, batch 1, for sm_90."""
-    jobs = {
-        "proposals": proposing(resized(read_case(SAMPLE), BASE_SIZE)),
-        "pooling": pooling("torchvision", 7, [64], rows=64, channels=32, image=BASE_SIZE),
-        "detections": selecting([1000], rows=1000, num_classes=_CLASSES),
-    }
-    for stage, job in jobs.items():
-        through_ptx(device := Emulator(), job.function, job.spec, *job.inputs)
-        for launch, types, _, geometry in launches(base_chains()[stage]):
-            yield f"{stage}: {launch.name}", partial(_describe, launch, types, geometry, device)
-
-
-def _describe(launch: Launch, types: dict[str, str], geometry: Geometry, device: Emulator) -> dict[str, Any]:
-    """The emulator counts the sectors that a warp's load touches: 4 for consecutive floats, 32 for scattered ones."""
-    ptx, counters = plugin_ptx(launch, types, geometry.scalars, device), device.counters[launch.name]
-    resources = assemble(ptx, device.compute_capability)
-    return {
-        "passed": resources["spilled_bytes"] == 0,
-        "programs": math.prod(geometry.grid),
-        "threads": ptx.threads,
-        **resources,
-        "sectors_per_load": round(counters["sectors"] / counters["loads"], 1),
-    }
+CLASSES, _CHANNELS = 90, 256
 
 
 def base_chains(top_k: int = 1000) -> dict[str, Sequence[Launch]]:
@@ -63,7 +32,7 @@ def base_chains(top_k: int = 1000) -> dict[str, Sequence[Launch]]:
         "merge": merge_chain(spec),
         "pooling": pooling_chain(roi_align_spec("torchvision", 7)),
         "adaptive-pooling": pooling_chain(roi_align_spec("detectron2", 14)),
-        "detections": detection_chain(DetectionSpec(dialect="torchvision", num_classes=_CLASSES)),
+        "detections": detection_chain(DetectionSpec(dialect="torchvision", num_classes=CLASSES)),
     }
 
 
@@ -79,7 +48,7 @@ def launches(
     types = dict.fromkeys(shapes, heads)
     shapes |= dict.fromkeys(("counts", "proposal_counts"), (1,)) | dict.fromkeys(("boxes", "proposals"), (1, rows, 4))
     shapes |= {"images": (1, 3, *size), "image_sizes": (1, 2), "cell_anchors": (3, 5, 4)}
-    shapes |= {"class_logits": (1, rows, _CLASSES + 1), "box_deltas": (1, rows, 4 * _CLASSES + 4)}
+    shapes |= {"class_logits": (1, rows, CLASSES + 1), "box_deltas": (1, rows, 4 * CLASSES + 4)}
     shapes |= {"candidate_boxes": (1, 5, rows, 4), "candidate_scores": (1, 5, rows)}
     types = {name: "int32" if name.endswith(("counts", "sizes")) else "float32" for name in shapes} | types
     for launch in chain:

@@ -1,14 +1,16 @@
 """What the sections share: their options, their inputs, and the form of a check."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from support.cases import BUNDLED, HARD_KINDS, SAMPLE, Case, hard_case, read_case, small_spec
-from support.kernel_jobs import Job, pooling, proposing, selecting
+from rpnkit.errors import RequirementError
+from rpnkit.plugins.toolkit import find_toolkit
+from support.cases import SAMPLE, Case, read_case
 
 BASE_SIZE = (800, 1344)
 
@@ -23,10 +25,32 @@ class NotRun(Exception):
 class Options:
     dry_run: bool
     heads: str | None
+    folder: str  # for files that the sections share
 
     @property
     def device(self) -> str:
         return "cpu" if self.dry_run else "cuda"
+
+
+def needs(*modules: str) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise NotRun(f"it needs {' and '.join(missing)}")
+
+
+def needs_torch_on_cuda(options: Options) -> None:
+    if not options.dry_run and not torch.cuda.is_available():
+        raise NotRun(f"torch {torch.__version__} cannot use this GPU; `rpnkit doctor` says why")
+
+
+def needs_lowering(lowering: str, options: Options) -> None:
+    if options.dry_run:
+        return needs(*([] if lowering == "plain" else ["triton"]))
+    try:
+        reason = find_toolkit().refusal(lowering)
+    except RequirementError as error:
+        reason = str(error)
+    if reason:
+        raise NotRun(reason)
 
 
 def base_case(options: Options) -> Case:
@@ -51,31 +75,6 @@ def batched(case: Case, batch: int) -> Case:
     return Case(
         case.spec, [t[first] for t in case.objectness], [t[first] for t in case.deltas], case.image_sizes[first]
     )
-
-
-def jobs(options: Options) -> Iterator[tuple[str, Job]]:
-    """The most telling first. A dry run makes them all, and takes only the small one of each stage."""
-    base, spec = base_case(options), small_spec()
-    large = small_spec("tf-faster-rcnn", pre_nms_top_n=6000, post_nms_top_n=5500, fpn_post_nms_top_n=5500)
-    crowded = small_spec("tf-faster-rcnn-graph", nms_thresh=0.05, post_nms_top_n=250, fpn_post_nms_top_n=250)
-    small = {
-        "small heads": proposing(hard_case(spec, "ties", batch=1)),
-        "RoIAlign": pooling("torchvision", 7, [12, 0, 5]),
-        "80 classes": selecting([60], num_classes=80),
-    }
-    others = {
-        "real heads, batch 4": proposing(batched(base, 4)),
-        "real float16 heads": proposing(base, torch.float16),
-        "real heads, all tied": proposing(replace(base, objectness=list(map(torch.zeros_like, base.objectness)))),
-        **{kind: proposing(hard_case(spec, kind, size=(320, 416), batch=3)) for kind in HARD_KINDS},
-        "K = 6000": proposing(hard_case(large, "ties", size=(448, 448))),
-        "NMS past its head": proposing(hard_case(crowded, "ties", size=(320, 320))),
-        "adaptive RoIAlign, float16": pooling("detectron2", 14, [200], rows=200, channels=72, dtype=torch.float16),
-        "channels-last RoIAlign": pooling("torchvision", 7, [200, 9], rows=200, channels=72, channels_last=True),
-        "1,203 classes, all tied": selecting([100], spread=0, rows=100, num_classes=1203, score_thresh=0.0),
-        **{path.stem: proposing(read_case(path)) for path in BUNDLED},
-    }
-    yield from (small if options.dry_run else small | others).items()
 
 
 def capture(call: Callable[[], Any], options: Options) -> tuple[Callable[[], None], Any]:

@@ -1,17 +1,20 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+from scripts.gpu_checks.__main__ import rows
 from support.cases import ROOT
+from support.gpu.workload import Options
 from tests.conftest import HAS_GPU
 
 
-def gpu_check(folder, *arguments):
-    done = subprocess.run(
-        [sys.executable, ROOT / "scripts/gpu_check.py", *arguments], cwd=folder, capture_output=True, text=True
-    )
+def gpu_check(folder, *arguments, without=()):
+    (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({without}))")
+    command, environment = [sys.executable, ROOT / "scripts/gpu_check.py"], os.environ | {"PYTHONPATH": str(folder)}
+    done = subprocess.run([*command, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
     report = folder / "gpu_check.json"
     return done, json.loads(report.read_text()) if report.exists() else None
 
@@ -22,8 +25,20 @@ def test_the_dry_run_walks_every_section_and_judges_no_speed(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     sections = report["sections"]
     assert report["passed"] and report["dry_run"] and report["environment"]["gpu"] is None
-    assert list(sections) == ["kernels", "ptx", "timings", "engines", "compiled"]
-    assert all(rows and all(row["passed"] for row in rows) for rows in sections.values())
+    assert list(sections) == [
+        "provider",
+        "accelerated",
+        "lowerings",
+        "kernels",
+        "timings",
+        "engines",
+        "ptx",
+        "compiled",
+    ]
+    assert all(found and all(row["passed"] for row in found) for found in sections.values())
+    whole = [sections["provider"][-1], sections["accelerated"][0], sections["lowerings"][0]]
+    assert all(row["matched"] > 50 and row["torchvision_us"] > 0 for row in whole)
+    assert sections["provider"][0]["name"].startswith("K = 1000")
     assert [row["meets_target"] for row in sections["timings"][:3]] == [None] * 3
 
     compiled = {row["name"]: row for row in sections["compiled"]}
@@ -31,6 +46,25 @@ def test_the_dry_run_walks_every_section_and_judges_no_speed(tmp_path):
     assert all(row["sectors_per_load"] <= 8 for row in compiled.values())  # what 32 consecutive keys take
     heavy = ("proposals: group_maxima", "proposals: gather_anchors", "proposals: mark_overlaps", "pooling: roi_align")
     assert all(compiled[name]["programs"] >= 132 for name in heavy)  # an H100's multiprocessors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("without", "runs", "left_out"),
+    [
+        (("triton", "onnxscript", "tensorrt_rtx", "polygraphy"), "provider", "kernels"),
+        (("onnxruntime", "onnxscript", "tensorrt_rtx", "polygraphy"), "accelerated", "provider"),
+    ],
+)
+def test_a_section_runs_where_the_packages_of_the_others_are_missing(tmp_path, without, runs, left_out):
+    done, report = gpu_check(tmp_path, "--dry-run", "--only", runs, left_out, without=without)
+    assert done.returncode == 0 and report["sections"][runs][0]["passed"], done.stdout + done.stderr
+    assert report["sections"][left_out] == [{"name": "the section", "passed": None, "reason": f"it needs {without[0]}"}]
+
+
+def test_a_check_whose_turn_comes_too_late_is_listed_as_not_run(tmp_path):
+    late = list(rows("accelerated", Options(dry_run=True, heads=None, folder=str(tmp_path)), end=0))
+    assert [(row["passed"], "--only accelerated" in row["reason"]) for row in late] == [(None, True)]
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")

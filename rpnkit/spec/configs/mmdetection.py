@@ -17,16 +17,13 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
     if not settings.has(head):
         raise InputError(f"{shown(settings.get(f'{model}.type', 'The model'))} has no RPN: there is no {head}.")
     for section, kind in ((head, "RPNHead"), (generator, "AnchorGenerator"), (coder, "DeltaXYWHBBoxCoder")):
-        # A class may be named with its scope or its module.
-        if shown(given := settings.get(f"{section}.type", kind)).strip("'").split(".")[-1] != kind:
+        if _last_name(given := settings.get(f"{section}.type", kind)) != kind:
             raise InputError(f"{section}.type is {shown(given)}, which is not supported. rpnkit supports {kind!r}.")
     if not settings.flag(f"{head}.loss_cls.use_sigmoid", not settings.has(f"{head}.loss_cls")):
         raise InputError(f"{head}.loss_cls.use_sigmoid is not True: a softmax RPN head is not supported.")
     settings.insist(f"{coder}.clip_border", True, otherwise="proposals are always clipped")
     settings.insist(f"{coder}.add_ctr_clamp", False, otherwise="centres are never clamped")
-    for key, default in (("type", "nms"), ("class_agnostic", False), ("offset", 0), ("score_threshold", 0)):
-        settings.insist(f"{test}.nms.{key}", default, otherwise="only ordinary NMS within each level is supported")
-    settings.insist(f"{test}.nms.max_num", -1, otherwise="use max_per_img")
+    require_plain_nms(settings, f"{test}.nms")
     fields = settings.copy(
         pre_nms_top_n=(f"{test}.nms_pre", -1),
         min_size=(f"{test}.min_bbox_size", -1),
@@ -44,6 +41,24 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
     }
     settings.check_unread(harmless, closed=harmless)
     return fields | {"dialect": dialect}
+
+
+def require_plain_nms(settings: Settings, section: str) -> None:
+    kind = _last_name(settings.get(f"{section}.type", "nms"))
+    if kind != "nms":
+        name = {"soft_nms": "soft-NMS", "nms_rotated": "NMS of rotated boxes"}.get(kind, "that kind of NMS")
+        raise InputError(
+            f"{section}.type is {kind!r}: {name} is not supported, only ordinary NMS. "
+            f"--set {section}.type=nms gives that, and so other boxes."
+        )
+    for key, default in (("class_agnostic", False), ("offset", 0), ("score_threshold", 0)):
+        settings.insist(f"{section}.{key}", default, otherwise="only ordinary NMS in each level or class is supported")
+    settings.insist(f"{section}.max_num", -1, otherwise="use max_per_img")
+
+
+def _last_name(kind: Any) -> str:
+    """A config gives a class or a function itself, or names it, perhaps with its scope or its module."""
+    return getattr(kind, "__name__", shown(kind).strip("'")).rpartition(".")[2]
 
 
 def _anchors(settings: Settings, section: str) -> dict[str, Any]:

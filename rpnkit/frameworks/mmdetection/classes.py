@@ -1,0 +1,37 @@
+"""The class names that mmdetection keeps beside a model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmdet.registry import DATASETS
+
+from rpnkit.frameworks.mmdetection.pipeline import dataset_of
+
+
+def dataset_meta(saved: Any) -> dict[str, Any]:
+    """A model's `dataset_meta`, from the whole of a checkpoint. Older ones spell `classes` in capitals."""
+    meta = _section(saved, "meta")
+    entries = _section(meta, "dataset_meta") or meta
+    return {"classes": entries.get("classes") or entries.get("CLASSES")}
+
+
+def class_names(model: Any, count: int) -> tuple[str, ...] | None:
+    """The first list that has `count` names: the checkpoint's, the config's, or that of its kind of dataset."""
+    for names in _candidates(model):
+        names = [names] if isinstance(names, str) else names  # as ("balloon") is, without its comma
+        if isinstance(names, list | tuple) and len(names) == count:
+            return tuple(map(str, names))
+    return None
+
+
+def _candidates(model: Any) -> Iterator[Any]:
+    yield (getattr(model, "dataset_meta", None) or {}).get("classes")
+    dataset = dataset_of(getattr(model, "cfg", None) or {})
+    yield _section(dataset, "metainfo").get("classes")
+    kind = dataset.get("type")
+    yield getattr(DATASETS.get(kind) if isinstance(kind, str) else kind, "METAINFO", {}).get("classes")
+
+
+def _section(parent: Any, key: str) -> Mapping[str, Any]:
+    section = parent.get(key) if isinstance(parent, Mapping) else None
+    return section if isinstance(section, Mapping) else {}

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from rpnkit.errors import InputError
 from rpnkit.runtime.pixels import Pixels, checked_photo
-from rpnkit.runtime.resizing import resize_into
 from rpnkit.runtime.served import ServedSpec
 from rpnkit.spec import ModelSpec, PreprocessSpec, limits
 from rpnkit.spec.preprocess import SizeRule
@@ -187,6 +186,8 @@ def _checked(spec: ModelSpec, photo: Pixels, position: int) -> Pixels:
 
 def _fill(image: NDArray[np.float32], recipe: PreprocessSpec, photo: Pixels, size: Size) -> None:
     """Write all of `image` [C, H, W]: the resized photo, the rest of its canvas, and the padding."""
+    from rpnkit.runtime.resizing import resize_into
+
     (height, width), (bottom, right) = size, canvas_size(recipe, size)
     resize_into(image[:, :height, :width], recipe, photo)
     if recipe.canvas:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from rpnkit.cli import options
+from rpnkit.files import resolved
 
 
 def package(
@@ -28,4 +29,4 @@ def package(
     written = write_repository(model, repository, name=name, max_batch=max_batch, target=target)
     device = {"cpu": "the server's CPU (--target cuda is for a GPU)", "cuda": "the server's GPUs"}[written.target]
     print(f"Wrote {written.folder}, for batches of up to {written.max_batch} on {device}.", *written.notes, sep="\n")
-    print(f"Serve it with: tritonserver --model-repository={shlex.quote(str(repository.resolve()))}")
+    print(f"Serve it with: tritonserver --model-repository={shlex.quote(str(resolved(repository)))}")

@@ -3,12 +3,10 @@
 Both rules are bilinear, so a pasted mask is `rows @ mask @ columns.T`, with one matrix of weights an axis.
 """
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
-PasteRule = Literal["resize", "sample"]
+from rpnkit.spec.pasting import PasteRule, Placement, place
 
 _CHUNK_PIXELS = 1 << 28  # of float32 held at once, when the result is thresholded
 
@@ -20,11 +18,13 @@ def paste_masks(
 
     Args:
         masks: [n, M, M] float32 probabilities inside each box.
-        boxes: [n, 4] in the photo's pixels; for "sample", none is empty.
+        boxes: [n, 4] in the photo's pixels.
     """
-    rows, columns = (
-        axis_weights(rule, *span, torch.arange(length, device=masks.device), masks.shape[-1])
-        for span, length in zip(spans(rule, boxes, masks.shape[-1]), size, strict=True)
+    side = masks.shape[-1]
+    placement = place(torch, rule, boxes, side)
+    columns, rows = (
+        axis_weights(placement[:, axis, None], torch.arange(length, device=masks.device), side)
+        for axis, length in enumerate(size[::-1])
     )
     upright, across = rows @ masks, columns.mT
     if threshold is None:
@@ -33,22 +33,8 @@ def paste_masks(
     return torch.cat([a @ b >= threshold for a, b in zip(upright.split(step), across.split(step), strict=True)])
 
 
-def spans(rule: PasteRule, boxes: Tensor, side: int) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """Where the mask is stretched to, along y and then x, as (start, length), each [n, 1]."""
-    low, high = boxes.split(2, 1)
-    if rule == "resize":  # the mask gains a ring of zeros, and the box grows to match, to whole pixels
-        centre, half = (high + low) * 0.5, (high - low) * 0.5 * ((side + 2) / side)
-        low = (centre - half).trunc()
-        high = torch.maximum((centre + half).trunc(), low) + 1
-    (x, y), (width, height) = low.split(1, 1), (high - low).split(1, 1)
-    return (y, height), (x, width)
-
-
-def axis_weights(rule: PasteRule, start: Tensor, length: Tensor, pixels: Tensor, side: int) -> Tensor:
+def axis_weights(along: Placement, pixels: Tensor, side: int) -> Tensor:
     """[..., M]: how much each of `pixels` takes from each of the M = `side` mask cells along one axis."""
-    ring = int(rule == "resize")
-    offset = pixels + 0.5 - start
-    position = offset * ((side + 2 * ring) / length) - (0.5 + ring)
-    if ring:
-        position = position.where((offset > 0) & (offset < length), -1)
+    position = (pixels + 0.5 - along.start) * ((side + 2 * along.ring) / along.length) - (0.5 + along.ring)
+    position = position.where((pixels >= along.first) & (pixels < along.stop), -1)
     return (position[..., None] - torch.arange(side, device=pixels.device)).abs_().neg_().add_(1).clamp_(min=0)

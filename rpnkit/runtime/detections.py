@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from rpnkit.errors import InputError
 from rpnkit.runtime.keypoints import KeypointRule, Keypoints, decode_in_photo
 from rpnkit.runtime.masks.decoder import PastedMasks
-from rpnkit.runtime.masks.pasting import PasteRule, paste
+from rpnkit.runtime.masks.pasting import paste
 from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import ModelSpec
+from rpnkit.spec.pasting import PasteRule
 
 
 class Decoded(Protocol):

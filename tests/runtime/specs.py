@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import onnx
 import onnx_ir
 
-from rpnkit.spec import METADATA_KEY, ModelSpec
+from rpnkit.spec import METADATA_KEY, ModelSpec, standard_steps
 from support.cases import small_spec
 
 RECIPES = {
@@ -60,6 +61,23 @@ def detector_spec(dialect="torchvision", **recipe):
     )
 
 
+def keypoint_spec(dialect="torchvision"):
+    spec = detector_spec(dialect)
+    pooling, detections = spec.box_pooling, spec.detections.replace(max_detections=1)
+    steps = standard_steps(spec.proposals, pooling, detections, pooling, keypoint_pooling=pooling)
+    return ModelSpec(steps=steps, preprocess=spec.preprocess)
+
+
+def _add_keypoints(graph):
+    """Two, whose peaks are at (x, y) = (1, 2) and (6, 5) of 8x8 cells."""
+    maps = np.zeros((2, 8, 8), np.float32)
+    maps[[0, 1], [2, 5], [1, 6]] = 9
+    graph.initializer.append(onnx.numpy_helper.from_array(maps, "maps"))
+    graph.node.append(onnx.parser.parse_node("cells = Unsqueeze(cell, one)"))
+    graph.node.append(onnx.parser.parse_node("keypoints = Mul(cells, maps)"))
+    graph.output.append(onnx.helper.make_tensor_value_info("keypoints", onnx.TensorProto.FLOAT, ["N", 1, 2, 8, 8]))
+
+
 def toy_detector(path, spec=None):
     """A detector that costs nothing. It finds one box, whose score is the brightness, unless the photo is dark."""
     model = onnx.parser.parse_model("""
@@ -86,6 +104,8 @@ def toy_detector(path, spec=None):
     """)
     spec = spec or detector_spec()
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = spec.preprocess.channels if spec.preprocess else 3
+    if "keypoints" in spec.output_names:
+        _add_keypoints(model.graph)
     onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(spec.to_dict())})
     onnx.save(model, path)
     return path

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform, res
 
 from rpnkit.errors import InputError
 from rpnkit.runtime import postprocess, preprocess
+from rpnkit.runtime.jobs.results import coco_rows
 from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import ModelSpec
 from support.cases import small_spec
@@ -60,6 +62,49 @@ def test_sizes_round_as_in_torchvision():
 )
 def test_sizes_round_as_in_detectron2(size, expected):
     assert resized_size(detector_spec("detectron2", min_size=800, max_size=1333).preprocess, size) == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "mmdetection", "maskrcnn_benchmark"),
+    [
+        ((480, 640), (800, 1067), (800, 1066)),
+        ((1080, 1920), (750, 1333), (750, 1333)),
+        ((1000, 300), (1333, 400), (1333, 400)),
+        ((100, 600), (222, 1333), (222, 1332)),
+        ((500, 1000), (667, 1333), (666, 1332)),  # Python rounds 666.5 to the even side
+        ((10, 1000), (13, 1333), (13, 1300)),
+        ((20, 1000), (27, 1333), (27, 1350)),
+    ],
+)
+def test_sizes_round_as_in_mmdetection_and_maskrcnn_benchmark(size, mmdetection, maskrcnn_benchmark):
+    for dialect, expected in (("mmdetection", mmdetection), ("maskrcnn-benchmark", maskrcnn_benchmark)):
+        assert resized_size(detector_spec(dialect, min_size=800, max_size=1333).preprocess, size) == expected
+
+
+def test_a_canvas_is_coloured_before_normalising_and_boxes_still_scale_by_the_photos_size():
+    canvas = {"size": (100, 150), "colour": [114]}
+    spec = detector_spec("mmdetection", canvas=canvas, pad_value=7, mean=[100], std=[2], channels=3)
+    [batch] = preprocess(spec, [noise(192, 256)])
+    expected = np.full((128, 160, 3), 7.0)
+    expected[:100, :150] = (114 - 100) / 2
+    expected[:96, :128] = (cv2.resize(noise(192, 256), (128, 96)) - 100.0) / 2
+    np.testing.assert_array_equal(batch.inputs["images"][0], expected.transpose(2, 0, 1))
+    assert batch.inputs["image_sizes"].tolist() == [[100, 150]]
+    [found] = postprocess(spec, batch, outputs_with([[1, 2, 140, 4], [5, 5, 5, 9]], 2))
+    assert found.boxes.tolist() == [[2, 4, 280, 8], [10, 10, 10, 18]]
+
+
+def test_a_fixed_padding_puts_every_photo_in_one_batch():
+    [batch] = preprocess(detector_spec("detectron2", pad_size=(160, 160)), [noise(48, 64), noise(300, 20)])
+    assert batch.inputs["images"].shape == (2, 3, 160, 160) and not batch.inputs["images"][0, :, 96:].any()
+    assert batch.inputs["image_sizes"].tolist() == [[96, 128], [160, 11]]
+
+
+@pytest.mark.parametrize(("dialect", "sides"), [("maskrcnn-benchmark", [11, 21]), ("mmdetection", [10, 20])])
+def test_coco_boxes_count_pixels_as_the_framework_does(dialect, sides):
+    spec = detector_spec(dialect)
+    [found] = postprocess(spec, *preprocess(spec, [noise(96, 128)]), outputs_with([[1, 2, 11, 22]], 1))
+    assert coco_rows(spec, found, "1.jpg")[0]["bbox"] == [1, 2, *sides]
 
 
 def test_detectron2_photos_are_resized_as_bytes_then_normalised_in_bgr_and_padded_with_zeros():

@@ -6,7 +6,8 @@ import mmap
 import torch
 from torch import Tensor
 
-from rpnkit.reference.masks import PasteRule, axis_weights, spans
+from rpnkit.reference.masks import axis_weights
+from rpnkit.spec.pasting import PasteRule, Placement, place
 
 
 def paste_masks(
@@ -15,9 +16,8 @@ def paste_masks(
     """As `reference.masks.paste_masks`, for CPU tensors and a positive `threshold`."""
     side = masks.shape[-1]
     pasted = _zeros((len(masks), *size), torch.float32 if threshold is None else torch.bool)
-    along_y, along_x = (
-        _windows(rule, *span, limit, side) for span, limit in zip(spans(rule, boxes, side), size, strict=True)
-    )
+    placement = place(torch, rule, boxes, side)
+    along_x, along_y = (_windows(placement[:, axis], limit, side) for axis, limit in enumerate(size[::-1]))
     for canvas, mask, (top, rows), (left, columns) in zip(pasted, masks, along_y, along_x, strict=True):
         window = canvas[top : top + len(rows), left : left + len(columns)]
         if threshold is None:
@@ -34,13 +34,11 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
 
 
-def _windows(rule: PasteRule, start: Tensor, length: Tensor, limit: int, side: int) -> list[tuple[int, Tensor]]:
-    """For each box, the first pixel that its mask can reach along one axis, and the weights [pixels, M] from there."""
-    start, length = start[:, 0], length[:, 0]
-    fringe = length / (2 * side) if rule == "sample" else 0  # a sampled mask fades out half a cell past its box
-    first, end = ((start - fringe).floor().clamp(0, limit).long(), (start + length + fringe).ceil().clamp(0, limit))
-    sizes = end.long() - first
+def _windows(along: Placement, limit: int, side: int) -> list[tuple[int, Tensor]]:
+    """For each box, the first pixel that is painted along one axis, and the weights [pixels, M] from there."""
+    first, stop = (bound.clamp(0, limit).long() for bound in (along.first, along.stop))
+    sizes = (stop - first).clamp(min=0)
     owner = torch.repeat_interleave(sizes)
     pixels = torch.arange(len(owner)) + (first + sizes - sizes.cumsum(0))[owner]
-    weights = axis_weights(rule, start[owner], length[owner], pixels, side)
+    weights = axis_weights(along[owner], pixels, side)
     return list(zip(first.tolist(), weights.split(sizes.tolist()), strict=False))  # `split` of nothing gives one part

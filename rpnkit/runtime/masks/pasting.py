@@ -5,17 +5,15 @@ one half are solved for, and no pixel is visited: a mask costs its width times M
 """
 
 from itertools import pairwise
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.spec.coding import as_float32
+from rpnkit.spec.pasting import PasteRule, place
 
-PasteRule = Literal["resize", "sample"]
 Edges = NDArray[np.int64]
 
-_ENDLESS = 1e9
 _COLUMNS_AT_ONCE = 4096  # keeps the polylines in the cache, and memory flat
 
 
@@ -24,15 +22,16 @@ def paste(
 ) -> list[Edges]:
     """For each mask [M, M] in its box, where its runs start and stop: rising values of `x * height + y`.
 
-    "resize" stretches the mask and a ring of zeros over whole pixels, and keeps what is above one half (torchvision).
-    "sample" reads the mask at each pixel's centre, and keeps one half too (detectron2).
+    A probability of exactly one half is inside when sampling, and outside when resizing.
     """
     side = masks.shape[-1]
     # Indexed by mask, column, row. The ring of zeros makes every polyline start and end outside the mask.
     ringed = np.zeros((len(masks), side + 2, side + 2), np.float32)
     ringed[:, 1:-1, 1:-1] = np.nan_to_num(masks.transpose(0, 2, 1))
-    origin, cell, *painted = _placement(np.nan_to_num(boxes), side, rule)
-    first, stop = (np.clip(bound, 0, photo_size[::-1]).astype(np.int64) for bound in painted)
+    placement = place(np, rule, np.nan_to_num(boxes), side)
+    cell = placement.length.astype(np.float64) / (side + 2 * placement.ring)
+    origin = placement.start + cell * (placement.ring - 0.5) - 0.5  # the pixel at the ring's first knot
+    first, stop = (np.clip(bound, 0, photo_size[::-1]).astype(np.int64) for bound in (placement.first, placement.stop))
     threshold = as_float32(0.5, steps=1 if rule == "resize" else -1)
     widths = np.maximum(stop[:, 0] - first[:, 0], 0)
     cuts = np.flatnonzero(np.diff(widths.cumsum() // _COLUMNS_AT_ONCE)) + 1
@@ -48,21 +47,6 @@ def paste(
         starts = [*np.searchsorted(places, group * span).tolist(), len(places)]
         edges += [places[a:b] - index * span for index, (a, b) in zip(group.tolist(), pairwise(starts), strict=True)]
     return edges
-
-
-def _placement(boxes: NDArray[np.float32], side: int, rule: PasteRule) -> tuple[NDArray[np.float64], ...]:
-    """Each [n, 2], x then y: the pixel at the ring's first knot, the pixels a cell, and the range that is painted."""
-    low, high = boxes[:, :2], boxes[:, 2:]
-    if rule == "resize":
-        # float32, in torchvision's order, since truncation magnifies the last bit to a whole pixel
-        centre, half = (high + low) * np.float32(0.5), (high - low) * np.float32(0.5) * np.float32((side + 2) / side)
-        first, stop = np.trunc(centre - half).astype(np.float64), np.trunc(centre + half).astype(np.float64) + 1
-        cell = np.maximum(stop - first, 1) / (side + 2)
-        return first + cell / 2 - 0.5, cell, first, stop
-    # Along a side of no length, mmdetection reads the middle of the mask everywhere, as if it had no end.
-    length = np.where(high > low, high.astype(np.float64) - low, _ENDLESS)
-    cell = length / side
-    return (low + high.astype(np.float64) - length) / 2 - cell / 2 - 0.5, cell, np.floor(low) - 1, np.ceil(high) + 1
 
 
 def _crossings(

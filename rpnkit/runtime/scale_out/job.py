@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from rpnkit.errors import InputError, RequirementError, RpnkitError, require
-from rpnkit.files import StrPath, refuse_overwriting
+from rpnkit.files import StrPath, refuse_overwriting, resolved
 from rpnkit.runtime.faults import is_out_of_memory
 from rpnkit.runtime.formats.sidecar import is_engine, sidecar_path
 from rpnkit.runtime.jobs.drawing import drawing_path
@@ -88,7 +88,7 @@ def run_on_ray(
     photos, folder = list_photos([str(path) for path in paths]), ShardFolder(*resolve(str(output_dir)))
     if draw is not None:
         refuse_overwriting((drawing_path(draw, photo.name) for photo in photos), (photo.path for photo in photos))
-    drawings = None if draw is None else str(Path(draw).resolve())
+    drawings = None if draw is None else str(resolved(draw))
     options = {"--min-score": min_score, "--bit-depth": bit_depth, "--draw": drawings}
     shards = folder.start(hashlib.sha256(b"".join(files.values())).hexdigest(), photos, options)
     waiting, detections = folder.unfinished(len(shards)), 0

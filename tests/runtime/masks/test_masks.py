@@ -6,6 +6,7 @@ from torch.nn import functional
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from rpnkit.errors import InputError
+from rpnkit.reference.masks import paste_masks
 from rpnkit.runtime import Detections
 
 ROUNDING = 2e-5  # float32 coordinates and weights move a probability by less, so only such pixels may differ
@@ -55,6 +56,20 @@ def test_masks_are_pasted_as_the_framework_does_and_encoded_as_pycocotools_does(
 def test_exactly_one_half_is_inside_only_when_sampling(rule, kept):
     masks, boxes = np.full((1, 28, 28), 0.5, np.float32), np.array([[10, 10, 90, 90]], np.float32)
     assert Detections(boxes, [1], [1], (100, 100), {"masks": masks}, rule).full_masks()[0, 50, 50] == kept
+
+
+def test_a_box_with_no_width_takes_the_middle_of_its_mask_as_in_mmdetection():
+    masks, boxes = np.zeros((1, 28, 28), np.float32), np.float32([[20, 10, 20, 38]])
+    masks[0, 4:12, 13:15] = 1
+    crop, corner = Detections(boxes, [1], [1], (50, 50), {"masks": masks}, "sample").cropped_mask(0)
+    assert (crop.shape, crop.all(), corner) == ((8, 2), True, (14, 19))
+
+
+@pytest.mark.parametrize("rule", ["resize", "sample"])
+def test_the_reference_pastes_the_same_masks(rule):
+    found = random_detections((97, 61), rule, "blobs")
+    pasted = paste_masks(rule, torch.from_numpy(found.box_masks), torch.from_numpy(found.boxes), (97, 61)).numpy()
+    assert not ((found.full_masks() != (pasted > 0.5)) & (abs(pasted - 0.5) > ROUNDING)).any()
 
 
 def test_a_crop_is_tight():

@@ -18,18 +18,20 @@ from support.models import exported, exported_seeded
 from tests.cli.running import rpnkit
 from tests.docs_blocks import code_blocks
 from tests.runtime.serving.triton_server import require_server, serve
+from tests.runtime.specs import keypoint_spec, toy_detector
 
 pytestmark = pytest.mark.slow
-DETECTORS = ["detector", "end_to_end", "format_1"]
+DETECTORS = ["detector", "end_to_end", "format_1", "keypoints"]
 
 
 @pytest.fixture(scope="module")
-def files():
+def files(tmp_path_factory):
     require_server()
     return {
         "detector": exported_seeded(),
         "end_to_end": exported_seeded(end_to_end=True),
         "format_1": ROOT / "tests/data/format_1/detector.onnx",
+        "keypoints": toy_detector(tmp_path_factory.mktemp("toy") / "toy.onnx", keypoint_spec()),
         "rpn": exported(small_spec()),
     }
 
@@ -69,6 +71,8 @@ def assert_same(actual, expected):
     np.testing.assert_allclose(actual.boxes, expected.boxes, rtol=0, atol=1e-3)
     np.testing.assert_allclose(actual.scores, expected.scores, rtol=0, atol=1e-5)
     np.testing.assert_allclose(actual.box_masks, expected.box_masks, rtol=0, atol=1e-4)
+    if expected.has("keypoints"):
+        np.testing.assert_allclose(actual.keypoints, expected.keypoints, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", DETECTORS)

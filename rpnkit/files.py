@@ -4,12 +4,13 @@ import errno
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 
-from rpnkit.errors import InputError
+from rpnkit.errors import InputError, RequirementError
 from rpnkit.signals import uninterrupted
 
 StrPath = str | PathLike[str]
@@ -39,10 +40,26 @@ def write_files(contents: Mapping[StrPath, str | bytes | Path], remove: Iterable
             scratch, target = outputs.enter_context(_scratch_for(path))
             targets[scratch] = target
             if isinstance(content, Path):
-                shutil.copyfile(content, scratch)
+                with content.open("rb") as source, scratch.open("wb") as copy:
+                    shutil.copyfileobj(source, copy)  # `copyfile` would blame a full disk on the source
             else:
                 scratch.write_bytes(content.encode() if isinstance(content, str) else content)
         _publish(targets, remove)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. If it fills up, the error says so, since the user never named it."""
+    with tempfile.TemporaryDirectory(prefix="rpnkit-") as folder:
+        try:
+            yield Path(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not str(error.filename or folder).startswith(folder):
+                raise
+            raise RequirementError(
+                f"The temporary folder {tempfile.gettempdir()} is full ({error.strerror}). "
+                "Free some space, or set TMPDIR to another folder."
+            ) from error
 
 
 def resolved(path: StrPath) -> Path:

@@ -8,7 +8,6 @@ import typer
 from typer import Argument, Option
 
 from rpnkit.cli import console, options
-from rpnkit.files import check_outputs
 
 if TYPE_CHECKING:
     from rpnkit.report.schema import Report
@@ -22,7 +21,7 @@ Seconds = Annotated[
 ]
 Baseline = Annotated[
     Path | None,
-    Option("--baseline", metavar="OLD.json", help="Exit 1 if slower than in this report, beyond the measured noise."),
+    Option("--baseline", metavar="OLD.json", help="Exit 1 if worse than in this report, beyond the measured noise."),
 ]
 NoPytorch = Annotated[bool, Option("--no-pytorch", help="Do not time PyTorch beside the model.")]
 
@@ -33,10 +32,12 @@ def bench(
     data: options.Data = None,
     shape: options.Shapes = None,
     image_size: options.ImageSize = None,
+    bit_depth: options.BitDepth = None,
     reference: Annotated[
         str | None, Option("--reference", metavar="SOURCE", help="The original model, to time in PyTorch.")
     ] = None,
     weights: options.Weights = None,
+    weights_key: options.WeightsKey = None,
     overrides: options.Overrides = None,
     class_names: options.ClassNames = None,
     random_weights: options.RandomWeights = False,
@@ -50,41 +51,32 @@ def bench(
     html_report: options.HtmlReport = None,
 ) -> None:
     """Measure warm latency and throughput, beside PyTorch's."""
-    from rpnkit.evaluate.data.samples import find_data
-    from rpnkit.evaluate.speed.stopwatch import TimingOptions
-    from rpnkit.report.schema import write_report
     from rpnkit.report.text import step_line
-    from rpnkit.runtime import read_spec
-    from rpnkit.runtime.formats.sidecar import sidecar_path
-    from rpnkit.workflows import bench as benchmark
+    from rpnkit.workflows import bench as workflow
 
-    if data:
-        options.refuse_unused("with --data, which has its own size", {"--shape": shape, "--image-size": image_size})
-    if no_pytorch:
-        options.refuse_unused("with --no-pytorch", {"--reference": reference})
-    if reference is None:
-        given: dict[str, object] = {"--weights": weights, "--set": overrides, "--class-names": class_names}
-        options.refuse_unused("without --reference", given | {"--random-weights": random_weights})
-    timing, spec = TimingOptions.of(batch_sizes, seconds, threads), read_spec(models[0])
-    files = find_data(data, spec) if data else []
-    inputs = [*models, *map(sidecar_path, models), baseline, *options.source_files(reference, weights, class_names)]
-    check_outputs([json_report, html_report], [*inputs, *(file.path for file in files)])
-    original = reference and options.open_source(
-        reference, weights, overrides, class_names, spec.kind != "detector", random_weights
+    report = workflow.bench(
+        models,
+        data=data,
+        shape=shape,
+        image_size=image_size,
+        bit_depth=bit_depth,
+        reference=reference,
+        weights=weights,
+        weights_key=weights_key,
+        set=options.parsed(overrides),
+        class_names=class_names,
+        random_weights=random_weights,
+        no_pytorch=no_pytorch,
+        batch_size=batch_sizes,
+        seconds=seconds,
+        baseline=baseline,
+        device=device,
+        threads=threads,
+        json=json_report,
+        html=html_report,
+        progress=console,
+        command=context.obj,
     )
-    with console.working("Timing"):
-        report = benchmark.bench(
-            models,
-            files,
-            original=original or not no_pytorch,
-            timing=timing,
-            shapes=shape or (),
-            image_size=image_size,
-            device=device,
-            baseline=baseline,
-            command=context.obj,
-        )
-    write_report(report, json_report, html_report)
     conclude(report, [step_line(step) for step in report.steps if step.status != "done"])
 
 

@@ -15,11 +15,6 @@ def demo(
     threads: options.Threads = None,
 ) -> None:
     """Deploy a post-processor on the bundled sample of real head outputs."""
-    from rpnkit.evaluate.speed.stopwatch import TimingOptions
-    from rpnkit.workflows.demo import open_sample
-    from rpnkit.workflows.deploy import deployment
-    from rpnkit.workflows.deploy.plan import DeployOptions
+    from rpnkit.workflows import demo as workflow
 
-    timing = TimingOptions.of(threads=threads)
-    chosen = DeployOptions(require_tensorrt=bool(require), device=device, timing=timing, command=context.obj)
-    bench.conclude(deployment.deploy(*open_sample(), output, chosen, console))
+    bench.conclude(workflow.demo(output, require, device, threads, console, context.obj))

@@ -19,12 +19,18 @@ def deploy(
     source: Annotated[str, Argument(metavar="SOURCE|MODEL.onnx", help=f"{options.SOURCE_HELP} Or an exported file.")],
     output: Folder,
     data: options.Data = None,
+    bit_depth: options.BitDepth = None,
     require: Require = None,
     weights: options.Weights = None,
+    weights_key: options.WeightsKey = None,
     overrides: options.Overrides = None,
     class_names: options.ClassNames = None,
     random_weights: options.RandomWeights = False,
     precision: options.Precision = None,
+    calibration: options.Calibration = None,
+    min_agreement: options.MinAgreement = None,
+    target: options.Target = None,
+    end_to_end: options.EndToEnd = False,
     proposals_only: options.ProposalsOnly = False,
     inline: options.Inline = False,
     lowering: Annotated[
@@ -57,49 +63,47 @@ def deploy(
     html_report: options.HtmlReport = None,
 ) -> None:
     """Export, build, verify, time and report, in one go."""
-    from rpnkit.evaluate.accuracy.evaluation import MAX_DROP
-    from rpnkit.evaluate.parity import references
-    from rpnkit.evaluate.speed.stopwatch import TimingOptions
-    from rpnkit.runtime.formats.sidecar import is_engine
-    from rpnkit.workflows.deploy import deployment
-    from rpnkit.workflows.deploy.engines import EngineOptions
-    from rpnkit.workflows.deploy.plan import DeployOptions, deployed_spec
+    from rpnkit.workflows.deploy import deploy as workflow
 
-    if annotations is None:
-        options.refuse_unused("without --annotations", {"--images": images, "--max-drop": max_drop is not None})
-    chosen = DeployOptions(
-        precision=precision or "fp32",
+    report = workflow(
+        source,
+        output=output,
+        data=data,
+        bit_depth=bit_depth,
+        require=require,
+        weights=weights,
+        weights_key=weights_key,
+        set=options.parsed(overrides),
+        class_names=class_names,
+        random_weights=random_weights,
+        precision=precision,
+        calibration=calibration,
+        min_agreement=min_agreement,
+        target=target,
+        end_to_end=end_to_end,
+        proposals_only=proposals_only,
         inline=inline,
-        engines=EngineOptions(lowering, tuple(shape or ()), image_size, max_batch),
-        timing_cache=timing_cache,
-        require_tensorrt=require is not None,
-        device=device,
-        timing=TimingOptions.of(batch_sizes, seconds, threads),
-        time_pytorch=not no_pytorch,
-        baseline=baseline,
-        annotations=annotations,
-        images=images or (data[0] if data and len(data) == 1 and data[0].is_dir() else None),
-        max_drop=MAX_DROP if max_drop is None else max_drop,
+        lowering=lowering,
+        shape=shape,
+        image_size=image_size,
+        max_batch=max_batch,
         save_onnx=save_onnx,
+        timing_cache=timing_cache,
+        reference=reference,
         save_reference=save_reference,
         dump=dump,
+        batch_size=batch_sizes,
+        seconds=seconds,
+        no_pytorch=no_pytorch,
+        baseline=baseline,
+        annotations=annotations,
+        images=images,
+        max_drop=max_drop,
+        device=device,
+        threads=threads,
         json=json_report,
         html=html_report,
-        protected=[*options.source_files(source, weights, class_names), *options.source_files(reference, None, None)],
+        progress=console,
         command=context.obj,
     )
-    if Path(source).suffix.lower() == ".onnx" or is_engine(source):
-        exporting = {"--precision": precision, "--proposals-only": proposals_only, "--inline": inline}
-        options.refuse_unused("on a file that is exported already", {**exporting, "--random-weights": random_weights})
-        spec = deployed_spec(source, chosen.precision)
-        expected = verify.open_reference(spec, data, reference, weights, overrides, class_names)
-        report = deployment.deploy(source, expected, output, chosen, console)
-    else:
-        opened = options.open_source(source, weights, overrides, class_names, proposals_only, random_weights)
-        spec = deployed_spec(opened, chosen.precision)
-        if reference is None:
-            expected = references.open_reference(spec, data or (), source, lambda: opened)
-        else:
-            expected = verify.open_reference(spec, data, reference, None, None, None)
-        report = deployment.deploy(opened, expected, output, chosen, console)
     bench.conclude(report)

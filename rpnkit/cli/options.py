@@ -19,7 +19,7 @@ ModelArgument = Annotated[Path, Argument(metavar="MODEL", help="A .onnx file or 
 Weights = Annotated[Path | None, Option("--weights", metavar="FILE", help="The source's checkpoint.")]
 WeightsKey = Annotated[
     str | None,
-    Option("--weights-key", metavar="KEY", help="Which set of weights in the checkpoint, such as model_ema."),
+    Option("--weights-key", metavar="KEY", help="The checkpoint's set of weights, such as model_ema."),
 ]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one of the source's settings. Repeatable.")

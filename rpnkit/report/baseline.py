@@ -1,4 +1,4 @@
-"""The gate: whether a model has become slower than an earlier report says, by more than the measurements' own noise."""
+"""The gate: whether a model has become slower, or less accurate, than an earlier report says, beyond the noise."""
 
 import json
 from pathlib import Path
@@ -7,15 +7,19 @@ from typing import Any, ClassVar
 from pydantic import ConfigDict
 
 from rpnkit.errors import InputError
+from rpnkit.evaluate.accuracy.annotations import Annotations
+from rpnkit.evaluate.accuracy.findings import AccuracyReport
 from rpnkit.evaluate.speed.latency import Timing
 from rpnkit.files import StrPath
 from rpnkit.report.environment import Environment
-from rpnkit.report.schema import Comparison, ModelReport, Workload
+from rpnkit.report.schema import Comparison, FormatVersion, ModelReport, Workload
+from rpnkit.report.text import figure
 from rpnkit.runtime.formats.sidecar import format_shape, is_engine
 from rpnkit.spec import ModelSpec, limits
-from rpnkit.spec.record import FormatVersion, Record
+from rpnkit.spec.record import Record
 
 LEAST_NOISE = 0.05  # two processes differ by about this much (memory layout, clocks), which no round can show
+MOST_HIDDEN = 1.5  # a pass must rule out this many times the baseline's p50, with all of the noise against it
 _AGAIN = "Write one here with `rpnkit bench --json FILE`."
 
 
@@ -39,6 +43,7 @@ class Baseline(Record):
     format_version: FormatVersion
     environment: Environment
     models: tuple[_Entry, ...]
+    accuracy: AccuracyReport | None = None
 
     @classmethod
     def read(cls, path: StrPath) -> "Baseline":
@@ -79,17 +84,21 @@ class Baseline(Record):
                 f"{batches}. Give the same --batch-size."
             )
 
+    def check_annotations(self, annotations: Annotations) -> None:
+        """Raise if the baseline has an AP that was scored on other photos or objects."""
+        if self.accuracy is None:
+            return
+        digest = self.accuracy.annotations_digest
+        if self.accuracy.images != len(annotations.images) or digest not in (None, annotations.digest()):
+            raise InputError(
+                f"The baseline's AP is of other annotations ({self.accuracy.images:,} photos) than these "
+                f"({len(annotations.images):,}). Give the same --annotations, or deploy the earlier model on these."
+            )
+
     def compare(self, model: ModelReport) -> list[Comparison]:
         """Each batch size that both have timed."""
         earlier = {timing.batch: timing for timing in self._entry(model.name, model.backend).latency}
-        comparisons = []
-        for new in model.latency:
-            if old := earlier.get(new.batch):
-                busier = max(old.machine_speed / new.machine_speed, 1) if new.device == "cpu" else 1
-                limit = round(old.p50_ms * busier * (1 + max(old.noise + new.noise, LEAST_NOISE)), 4)
-                times = {"baseline_ms": old.p50_ms, "p50_ms": new.p50_ms, "limit_ms": limit}
-                comparisons.append(Comparison(model=model.name, batch=new.batch, passed=new.p50_ms <= limit, **times))
-        return comparisons
+        return [_compare(model.name, earlier[new.batch], new) for new in model.latency if new.batch in earlier]
 
     def _entry(self, name: str, backend: str) -> _Entry:
         """The only model of that backend, or else the one of that name."""
@@ -100,6 +109,22 @@ class Baseline(Record):
             timed = ", ".join(f"{entry.name} ({entry.backend})" for entry in self.models)
             raise InputError(f"The baseline has no timings for {name} ({backend}), only for {timed}. {_AGAIN}")
         return found[0]
+
+
+def _compare(name: str, old: Timing, new: Timing) -> Comparison:
+    busier = max(old.machine_speed / new.machine_speed, 1) if new.device == "cpu" else 1
+    slack = 1 + max(old.noise + new.noise, LEAST_NOISE)
+    limit = round(old.p50_ms * busier * slack, 4)
+    too_noisy = new.p50_ms <= limit and new.p50_ms * slack > old.p50_ms * MOST_HIDDEN
+    return Comparison(
+        model=name,
+        batch=new.batch,
+        baseline_ms=old.p50_ms,
+        p50_ms=new.p50_ms,
+        limit_ms=limit,
+        passed=new.p50_ms <= limit and not too_noisy,
+        too_noisy=too_noisy,
+    )
 
 
 def _backend(path: StrPath) -> str:
@@ -121,10 +146,16 @@ def _conditions(device: str, spec: ModelSpec, workload: Workload, machine: Envir
 
 
 def gate_verdict(comparisons: list[Comparison]) -> str:
-    if slower := [comparison for comparison in comparisons if not comparison.passed]:
+    if slower := [comparison for comparison in comparisons if comparison.p50_ms > comparison.limit_ms]:
         worst = max(slower, key=lambda comparison: comparison.p50_ms / comparison.limit_ms)
         return (
             f"{worst.model} is {worst.p50_ms / worst.baseline_ms - 1:.0%} slower than the baseline at batch "
             f"{worst.batch}; noise explains {worst.limit_ms / worst.baseline_ms - 1:.0%}."
+        )
+    if noisy := next((comparison for comparison in comparisons if comparison.too_noisy), None):
+        return (
+            f"The timings are too noisy to tell whether {noisy.model} is slower than the baseline at batch "
+            f"{noisy.batch}: noise widens the limit from {figure(noisy.baseline_ms)} ms to {figure(noisy.limit_ms)} ms. "
+            "Time both again on a quiet machine, or with more --seconds."
         )
     return "Nothing is slower than the baseline beyond the measured noise."

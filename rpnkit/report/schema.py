@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from rpnkit.evaluate.accuracy.evaluation import AccuracyReport
+from rpnkit.evaluate.accuracy.findings import AccuracyReport, Drop
 from rpnkit.evaluate.data.samples import sha256
 from rpnkit.evaluate.parity.findings import Parity
 from rpnkit.evaluate.progress import Step
@@ -19,7 +19,9 @@ from rpnkit.report.environment import Environment, describe_environment
 from rpnkit.runtime import Model
 from rpnkit.runtime.model import gpu_index
 from rpnkit.spec import ModelSpec
-from rpnkit.spec.record import FormatVersion, Record
+from rpnkit.spec.record import Record, versions_up_to
+
+FormatVersion = Annotated[int, versions_up_to(2)]
 
 
 class ModelReport(Record):
@@ -53,21 +55,24 @@ class Comparison(Record):
     p50_ms: float
     limit_ms: float  # the baseline with the measured noise on top
     passed: bool
+    too_noisy: bool = False  # it is within the limit, but the noise could hide a large slowdown
 
 
 class Report(Record):
     title: ClassVar[str] = "report"
 
-    format_version: FormatVersion = 1
+    format_version: FormatVersion = 2
     kind: Literal["verify", "bench", "deploy"]
     passed: bool
     verdict: str
+    assumed: dict[str, str] = Field(default_factory=dict)  # the settings for which alone a pass holds
     notes: list[str] = Field(default_factory=list)
     steps: list[Step] = Field(default_factory=list)
     models: list[ModelReport]
     pytorch: list[Timing] = Field(default_factory=list)  # on each device
     accuracy: AccuracyReport | None = None
     baseline: list[Comparison] = Field(default_factory=list)
+    baseline_accuracy: list[Drop] = Field(default_factory=list)
     environment: Environment
     command: list[str] = Field(default_factory=list)
     created: str = Field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
@@ -87,6 +92,7 @@ def verify_report(path: StrPath, model: Model, parity: Parity, command: Sequence
         kind="verify",
         passed=parity.passed,
         verdict=parity.verdict,
+        assumed=parity.assumed,
         models=[ModelReport.of(path, model.spec, model.lowering, model.device, parity=parity)],
         environment=describe_environment(gpu_index(path, model.device)),
         command=list(command),

@@ -1,9 +1,13 @@
 """A report's figures as lines for the terminal."""
 
-from rpnkit.evaluate.accuracy.evaluation import AccuracyReport
+from collections.abc import Iterable
+
+from rpnkit.evaluate.accuracy.findings import AccuracyReport
 from rpnkit.evaluate.speed.latency import Timing
-from rpnkit.report.schema import ModelReport, Report, Step
+from rpnkit.report.schema import Comparison, ModelReport, Report, Step
 from rpnkit.runtime.formats.sidecar import format_shape
+
+_MOST_NOISE = 0.25  # of both sides together, for a ratio to be shown
 
 
 def figure(value: float) -> str:
@@ -31,13 +35,24 @@ def accuracy_sentence(accuracy: AccuracyReport) -> str:
         for task, metric, value, other, _ in accuracy.rows()
         if metric in ("AP", "AR@1000")
     ]
-    return " ".join([f"{', '.join(scores)}.", *accuracy.notes])
+    return " ".join([f"{', '.join(scores)}.", *accuracy.notes, accuracy.verdict]).rstrip()
 
 
-def latency_sentence(model: ModelReport) -> str:
+def supported_speedup(timing: Timing, pytorch: Iterable[Timing]) -> float | None:
+    """The ratio to PyTorch, unless the noise is large, or larger than the difference."""
+    theirs = next((other for other in pytorch if other.device == timing.device), None)
+    if theirs is None or not timing.speedup:
+        return None
+    noise, gap = timing.noise + theirs.noise, max(timing.speedup, 1 / timing.speedup) - 1
+    return timing.speedup if noise <= min(_MOST_NOISE, gap) else None
+
+
+def latency_sentence(model: ModelReport, pytorch: Iterable[Timing]) -> str:
     first = model.latency[0]
-    against = f", {first.speedup:.1f}x PyTorch's speed" if first.speedup else ""
-    return f"{model.name} takes {figure(first.p50_ms)} ms at batch {first.batch} on {first.device}{against}."
+    took = f"{model.name} takes {figure(first.p50_ms)} ms at batch {first.batch} on {first.device}"
+    if speedup := supported_speedup(first, pytorch):
+        return f"{took}, {speedup:.1f}x PyTorch's speed."
+    return f"{took}; the noise is too large for a ratio to PyTorch." if first.speedup else f"{took}."
 
 
 def latency_lines(report: Report) -> list[str]:
@@ -51,27 +66,33 @@ def latency_lines(report: Report) -> list[str]:
         threads = f", {plural(work.threads, 'thread')}" if model.device == "cpu" else ""
         lines.append(f"{model.name}: {model.spec.precision}, {runs_on(model)}{threads}, {size}")
         for timing in model.latency:
-            lines.append(_timing_line(timing))
+            lines.append(_timing_line(timing, report.pytorch))
             if model.spec.kind != "postprocessor" or model.device != "cpu":
                 lines.append(" " * 13 + _parts(timing.parts_ms))
         if model.stages_ms:
             lines.append(f"  profiled   {_parts(model.stages_ms)}")
     for timing in report.pytorch:
-        lines += [f"PyTorch on {timing.device}", _timing_line(timing)]
+        lines += [f"PyTorch on {timing.device}", _timing_line(timing, ())]
     for row in report.baseline:
         lines.append(
             f"{row.model} at batch {row.batch}: p50 {figure(row.p50_ms)} ms, baseline {figure(row.baseline_ms)} ms, "
-            f"limit {figure(row.limit_ms)} ms{'' if row.passed else ': SLOWER'}"
+            f"limit {figure(row.limit_ms)} ms{_outcome(row)}"
         )
     return lines
 
 
-def _timing_line(timing: Timing) -> str:
-    return (
+def _outcome(row: Comparison) -> str:
+    return "" if row.passed else ": TOO NOISY TO TELL" if row.too_noisy else ": SLOWER"
+
+
+def _timing_line(timing: Timing, pytorch: Iterable[Timing]) -> str:
+    line = (
         f"  batch {timing.batch:<5}p50 {figure(timing.p50_ms)} ms, p99 {figure(timing.p99_ms)} ms, "
         f"n={timing.runs}, noise {timing.noise:.0%} | {figure(timing.images_per_second)} images/s"
-        + (f" | {timing.speedup:.1f}x vs PyTorch" if timing.speedup else "")
     )
+    if speedup := supported_speedup(timing, pytorch):
+        return f"{line} | {speedup:.1f}x vs PyTorch"
+    return f"{line} | too noisy for a ratio vs PyTorch" if timing.speedup else line
 
 
 def _parts(times: dict[str, float]) -> str:

@@ -1,48 +1,102 @@
 """`bench`: the latency of some models, beside PyTorch's and a baseline's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from rpnkit.errors import InputError
-from rpnkit.evaluate.data.samples import DataFile, Sample, read_sample
+from rpnkit.evaluate.data.samples import Data, Sample, as_items, find_data, read_sample
+from rpnkit.evaluate.progress import Progress, Silent
 from rpnkit.evaluate.speed.latency import busy_notes
 from rpnkit.evaluate.speed.stopwatch import NOT_WANTED, Stopwatch, TimingOptions
 from rpnkit.evaluate.speed.workload import choose_images, made_up_photo, made_up_tensors
-from rpnkit.files import StrPath
+from rpnkit.files import StrPath, check_outputs
 from rpnkit.frameworks import Source
 from rpnkit.plugins.profiles import Profile, make_profile, parse_size
 from rpnkit.report.baseline import Baseline, gate_verdict
 from rpnkit.report.environment import describe_environment
-from rpnkit.report.schema import ModelReport, Report, Step
+from rpnkit.report.schema import ModelReport, Report, Step, write_report
 from rpnkit.report.text import latency_sentence
-from rpnkit.runtime import load
-from rpnkit.runtime.formats.sidecar import is_engine, read_sidecar
+from rpnkit.runtime import load, read_spec
+from rpnkit.runtime.formats.sidecar import is_engine, read_sidecar, sidecar_path
 from rpnkit.runtime.model import gpu_index
+from rpnkit.runtime.preprocessing import Size
 from rpnkit.spec import ModelSpec
+from rpnkit.workflows.sources import Paths, SourceLike, SourceOptions, as_list, refuse_unused
 
 _USUAL_PHOTO = (480, 640)
 _MADE_UP_NOTE = "The input was made up, and NMS, the second stage and masks depend on what is in it. Give --data."
 
 
 def bench(
-    paths: Sequence[StrPath],
-    files: Sequence[DataFile] = (),
+    models: Paths,
     *,
-    original: Source | bool = True,
-    timing: TimingOptions | None = None,
-    shapes: Sequence[str] = (),
-    image_size: str | None = None,
-    device: str | None = None,
+    data: Data | None = None,
+    shape: str | Sequence[str] | None = None,
+    image_size: str | Size | None = None,
+    bit_depth: int | None = None,
+    reference: SourceLike | None = None,
+    weights: StrPath | None = None,
+    weights_key: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    class_names: StrPath | Sequence[str] | None = None,
+    random_weights: bool = False,
+    no_pytorch: bool = False,
+    batch_size: int | Sequence[int] | None = None,
+    seconds: float | None = None,
     baseline: StrPath | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    json: StrPath | None = None,
+    html: StrPath | None = None,
+    progress: Progress | None = None,
     command: Sequence[str] = (),
 ) -> Report:
-    """Time ONNX files and engines in turns, on `files` or else on a made-up input of `shapes` or `image_size`.
+    """Time one or several ONNX files and engines in turns. The keywords are the options of `rpnkit bench`.
 
-    `original` is the model to time in PyTorch. True is a post-processor's own spec, and False is none.
+    `reference`, a SOURCE or a live model, is timed in PyTorch. Only a `baseline` can make `passed` false.
     """
-    timing = timing or TimingOptions()
+    paths: list[StrPath] = as_list(models)
+    progress, items = progress or Silent(), as_items(data)
+    opening = SourceOptions(weights, set, class_names, random_weights, weights_key)
+    if not paths:
+        raise InputError("There is no model to time. Give an ONNX file or an engine.")
+    if items:
+        refuse_unused("with --data, which has its own size", {"--shape": shape, "--image-size": image_size})
+    else:
+        refuse_unused("without --data", {"--bit-depth": bit_depth})
+    if no_pytorch:
+        refuse_unused("with --no-pytorch", {"--reference": reference is not None})
+    if reference is None:
+        opening.refuse("without --reference")
+    timing, spec = TimingOptions.of(as_list(batch_size), seconds, threads), read_spec(paths[0])
+    files = find_data(items, spec, bit_depth) if items else []
+    inputs = [*paths, *map(sidecar_path, paths), baseline, *opening.files(reference), *(file.path for file in files)]
+    check_outputs([json, html], inputs)
+    original: Source | str = NOT_WANTED
+    if reference is not None:
+        original = opening.open(reference, spec.kind != "detector", progress)
+        if spec.kind == "postprocessor":
+            original = Source.of_postprocessor(original.spec.proposals)
+    elif not no_pytorch:
+        original = _own_reference(spec)
+    if files:
+        images = choose_images(read_sample(file, spec) for file in files)
+    else:
+        engine = next((read_sidecar(path).profile for path in paths if is_engine(path)), None)
+        images = [_made_up(spec, engine, as_list(shape), image_size)]
+    with progress.working("Timing"):
+        report = _measure(paths, Stopwatch(images, timing, _if_installed(original)), device, baseline, command)
+    write_report(report, json, html)
+    return report
+
+
+def _measure(
+    paths: Sequence[StrPath], stopwatch: Stopwatch, device: str | None, baseline: StrPath | None, command: Sequence[str]
+) -> Report:
+    timing, original = stopwatch.options, stopwatch.original
     earlier = None if baseline is None else Baseline.read(baseline)
     short = [Path(path).name for path in paths]
     names = short if len(set(short)) == len(short) else [str(path) for path in paths]
@@ -56,13 +110,8 @@ def bench(
             raise InputError(f"{names[0]} and the reference take different inputs. Give the source that it came from.")
         profiles = [read_sidecar(path).profile if is_engine(path) else None for path in paths]
         sizes = [timing.sizes_for(profile) for profile in profiles]
-        if files:
-            images = choose_images(read_sample(file, spec) for file in files)
-        else:
-            images = [_made_up(spec, next(filter(None, profiles), None), shapes, image_size)]
         gpus = (gpu_index(path, device) for path in paths)
         machine = describe_environment(next((gpu for gpu in gpus if gpu is not None), None))
-        stopwatch = Stopwatch(images, timing, _to_time(spec, original))
         workloads = [stopwatch.workload(model.spec) for model in models]
         if earlier:
             for name, model, workload, batches in zip(names, models, workloads, sizes, strict=True):
@@ -73,11 +122,12 @@ def bench(
             measured = {"workload": workload, "latency": latency, "stages_ms": stopwatch.stages(path, model)}
             entries.append(ModelReport.of(path, model.spec, model.lowering, model.device, name=name, **measured))
     comparisons = [row for entry in entries for row in earlier.compare(entry)] if earlier else []
+    sentences = [latency_sentence(entry, stopwatch.pytorch.values()) for entry in entries]
     return Report(
         kind="bench",
         passed=all(row.passed for row in comparisons),
-        verdict=gate_verdict(comparisons) if earlier else " ".join(map(latency_sentence, entries)),
-        notes=busy_notes(chain(*latencies)) + ([] if files else [_MADE_UP_NOTE]),
+        verdict=gate_verdict(comparisons) if earlier else " ".join(sentences),
+        notes=busy_notes(chain(*latencies)) + ([_MADE_UP_NOTE] if workloads[0].made_up else []),
         steps=[Step(name="bench", status="done", detail=", ".join(names)), stopwatch.pytorch_step()],
         models=entries,
         pytorch=list(stopwatch.pytorch.values()),
@@ -88,28 +138,39 @@ def bench(
 
 
 def _takes(spec: ModelSpec) -> object:
-    return spec.proposals.anchors_per_cell if spec.kind == "postprocessor" else spec.preprocess is not None
+    return (
+        spec.proposals.anchors_per_cell
+        if spec.kind == "postprocessor"
+        else spec.preprocess and [spec.preprocess.channels]
+    )
 
 
-def _made_up(spec: ModelSpec, engine: Profile | None, shapes: Sequence[str], image_size: str | None) -> Sample:
+def _made_up(spec: ModelSpec, engine: Profile | None, shapes: Sequence[str], image_size: str | Size | None) -> Sample:
     """Of the size asked for, or else the one that the engine is, or would be, tuned for."""
     if spec.preprocess and not shapes and (image_size or not engine):
-        return made_up_photo(parse_size(image_size or _USUAL_PHOTO))
+        return made_up_photo(spec, parse_size(image_size or _USUAL_PHOTO))
     profile = engine if engine and not (shapes or image_size) else make_profile(spec, shapes, image_size)
+    if "photos" in profile:
+        return made_up_photo(spec, (profile["photos"].opt[1], profile["photos"].opt[2]))
     if spec.preprocess and not shapes:
         bounds = profile["images"]
-        return made_up_photo((bounds.opt[2], bounds.opt[3]) if bounds.min[2:] == bounds.max[2:] else _USUAL_PHOTO)
+        return made_up_photo(spec, (bounds.opt[2], bounds.opt[3]) if bounds.min[2:] == bounds.max[2:] else _USUAL_PHOTO)
     return made_up_tensors(spec, {name: bounds.opt for name, bounds in profile.items()})
 
 
-def _to_time(spec: ModelSpec, original: Source | bool) -> Source | str:
-    """What PyTorch is to run, or else why it is not timed."""
-    if original is False:
-        return NOT_WANTED
-    if original is True and spec.kind != "postprocessor":
+def _own_reference(spec: ModelSpec) -> Source | str:
+    """What PyTorch runs when no reference is given, or else why it is not timed."""
+    if spec.kind != "postprocessor":
         return "It needs the original model: give --reference SOURCE."
-    try:
-        import rpnkit.evaluate.parity.expectations  # noqa: F401
-    except ImportError as error:
-        return f"PyTorch or torchvision is not installed ({error}). In rpnkit's folder, run: pip install '.[export]'"
-    return Source(spec, spec.proposals) if original is True else original
+    return Source.of_postprocessor(spec.proposals)
+
+
+def _if_installed(original: Source | str) -> Source | str:
+    if isinstance(original, Source):
+        try:
+            import rpnkit.evaluate.parity.expectations  # noqa: F401
+        except ImportError as error:
+            return (
+                f"PyTorch or torchvision is not installed ({error}). In rpnkit's folder, run: pip install '.[export]'"
+            )
+    return original

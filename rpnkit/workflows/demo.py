@@ -1,24 +1,41 @@
-"""The bundled sample: a real RPN head's outputs on a public-domain photo, with the spec that they belong to."""
+"""`demo`: deploy the bundled sample, which is a real RPN head's outputs on a public-domain photo, with their spec."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from safetensors import safe_open
 
 import rpnkit
-from rpnkit.errors import require
-from rpnkit.evaluate.data.samples import find_data
-from rpnkit.evaluate.parity.references import Reference, live_reference
-from rpnkit.frameworks import Source
-from rpnkit.spec import ModelSpec, ProposalSpec
+from rpnkit import errors
+from rpnkit.evaluate.progress import Progress
+from rpnkit.files import StrPath
+from rpnkit.report.schema import Report
+from rpnkit.spec import ProposalSpec
+from rpnkit.workflows.deploy import deploy
 
 SAMPLE = Path(rpnkit.__file__).parent / "data" / "sample.safetensors"
 
 
-def open_sample() -> tuple[Source, Reference]:
-    """What `deploy` takes."""
-    require("torch", "export", "The demo")
+def demo(
+    output: StrPath,
+    require: Literal["tensorrt"] | None,
+    device: str | None,
+    threads: int | None,
+    progress: Progress,
+    command: Sequence[str],
+) -> Report:
+    errors.require("torch", "export", "The demo")
     with safe_open(SAMPLE, "np") as file:
-        proposals = ProposalSpec.from_dict(json.loads(file.metadata()["spec"]))
-    spec = ModelSpec.of_postprocessor(proposals)
-    return Source(spec, proposals), live_reference(spec, find_data([SAMPLE], spec), None, None)
+        spec = ProposalSpec.from_dict(json.loads(file.metadata()["spec"]))
+    return deploy(
+        spec,
+        data=SAMPLE,
+        output=output,
+        require=require,
+        device=device,
+        threads=threads,
+        progress=progress,
+        command=command,
+    )

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import get_args
 
 from rpnkit.errors import InputError, require, unknown_name
+from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.progress import Progress
 from rpnkit.files import StrPath, check_outputs
 from rpnkit.frameworks import Source
@@ -23,7 +25,7 @@ class ExportOptions:
     """The keywords of `to_onnx`."""
 
     precision: Precision = "fp32"
-    calibration: Sequence[StrPath] | None = None
+    calibration: Sequence[StrPath | Array] | None = None
     min_agreement: float | None = None
     bit_depth: int | None = None  # of the calibration photos
     target: Target = "cpu"
@@ -39,7 +41,8 @@ class ExportOptions:
             refuse_unused("without --precision int8", given | {"--bit-depth": self.bit_depth})
 
     def calibration_files(self) -> list[Path]:
-        return [Path(str(photo.path)) for photo in find_photos(self.calibration)] if self.calibration else []
+        paths = [item for item in self.calibration or () if isinstance(item, str | PathLike)]
+        return [Path(str(photo.path)) for photo in find_photos(paths)] if paths else []
 
     def foreseen(self, source: Source) -> ModelSpec:
         """What the file's metadata will say, as far as that is known before tracing and calibrating."""

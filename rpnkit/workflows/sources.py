@@ -34,11 +34,11 @@ class SourceOptions:
     weights_key: str | None = None
 
     def open(self, source: SourceLike, proposals_only: bool, progress: Progress) -> Source:
-        """Load `source`, and say how its class list was read."""
+        """Load `source`, and say which weights were taken and how its class list was read."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         opened = load_source(source, proposals_only=proposals_only, **given)
-        if classes := describe_classes(opened.spec):
-            progress.say(classes)
+        for text in filter(None, [*opened.notes, describe_classes(opened.spec)]):
+            progress.say(text)
         return opened
 
     def files(self, source: SourceLike | None) -> list[StrPath]:
@@ -70,7 +70,7 @@ def is_model_file(source: SourceLike | None) -> bool:
 
 def name_of(source: SourceLike) -> str:
     """What a report calls it."""
-    return str(source) if isinstance(source, str | PathLike) else f"the {type(source).__name__} that was given"
+    return str(source) if isinstance(source, str | PathLike) else f"the given {type(source).__name__}"
 
 
 def as_list(values: T | Iterable[T] | None) -> list[T]:

@@ -24,7 +24,7 @@ def bench(*arguments):
 def test_a_post_processor_is_timed_beside_pytorch_at_each_batch_size():
     out, report = bench("rpn.onnx", "--data", "heads.npz", "--batch-size", 3)
     (model,), (pytorch,) = report["models"], report["pytorch"]
-    assert (report["format_version"], report["kind"], report["passed"]) == (1, "bench", True)
+    assert (report["format_version"], report["kind"], report["passed"]) == (2, "bench", True)
     assert [timing["batch"] for timing in model["latency"]] == [1, 3]
     first = model["latency"][0]
     assert first["p50_ms"] <= first["p99_ms"] <= max(first["samples_ms"]) and first["runs"] == len(first["samples_ms"])
@@ -35,8 +35,8 @@ def test_a_post_processor_is_timed_beside_pytorch_at_each_batch_size():
 
 
 def test_a_detector_s_parts_are_reported_apart_and_its_masks_are_pasted(monkeypatch):
-    pasted, rles = [], Detections.rles
-    monkeypatch.setattr(Detections, "rles", lambda found: pasted.extend(rles(found)))
+    pasted, fields = [], Detections.coco_fields
+    monkeypatch.setattr(Detections, "coco_fields", lambda *which: pasted.append(fields(*which)["segmentation"]))
     out, report = bench("toy.onnx", "--data", "photo.png")
     parts = report["models"][0]["latency"][0]["parts_ms"]
     assert list(parts) == ["pre-processing", "copies", "model", "post-processing"]

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import rpnkit.export as export_package
+from rpnkit.evaluate.data.samples import sha256
 from rpnkit.runtime import read_spec
 from rpnkit.runtime.formats.sidecar import read_engine
 from rpnkit.workflows.deploy import engines as deployment_engines
@@ -18,6 +20,7 @@ from support.models import exported, exported_detector
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.cli.small import QUICK, SPEC, assert_refused, contents, fill_folder, read_json
 from tests.conftest import HAS_GPU
+from tests.runtime.backends import fake_gpu
 
 NO_TENSORRT = ("tensorrt", "tensorrt_rtx")
 
@@ -33,9 +36,9 @@ def exports(monkeypatch):
     """Takes each export from the tests' cache, and builds no engine. Lists what was exported."""
     done = []
 
-    def to_onnx(spec, path, precision, inline):
-        done.append(spec)
-        return read_spec(shutil.copy(exported(spec), path))
+    def to_onnx(source, path, **options):
+        done.append(source.exportable)
+        return read_spec(shutil.copy(exported(source.exportable), path))
 
     monkeypatch.setattr(export_package, "to_onnx", to_onnx)
     monkeypatch.setattr("rpnkit.plugins.toolkit.find_spec", lambda name: None)
@@ -61,7 +64,7 @@ def test_with_no_tensorrt_the_rest_is_done_and_the_install_line_is_shown(exports
     assert "pip install '.[tensorrt]'" in result.out and "PASS: model.onnx: 80 of 80 boxes match" in result.out
     report = read_json("out/report.json")
     assert report["models"][0]["file"] == "out/model.onnx" and report["command"][:2] == ["rpnkit", "deploy"]
-    assert "rpnkit-deploy-" not in json.dumps(report)
+    assert tempfile.gettempdir() not in json.dumps(report)
 
 
 def test_a_failed_check_exits_1_and_replaces_no_earlier_deployment(exports):
@@ -94,11 +97,36 @@ def test_a_saved_reference_is_deployed_against_with_no_pytorch(exports):
     ]
 
 
-def test_an_engine_from_an_earlier_run_is_kept_and_pointed_out(exports):
+def test_an_engine_of_another_model_never_stays(exports):
     Path("out").mkdir()
-    Path("out/model.plan").write_text("old")
-    assert "model.plan is left from an earlier run" in deploy("rpn.onnx").out
-    assert Path("out/model.plan").read_text() == "old"
+    fake_gpu.write_engine("toy.onnx", Path("out/model.plan"), "plain")
+    assert "model.plan was removed" in deploy("rpn.onnx").out
+    assert not list(Path("out").glob("model.plan*"))
+
+
+@pytest.mark.parametrize(("in_place", "records_hash", "stays"), [(0, 1, True), (1, 0, True), (0, 0, False)])
+def test_an_earlier_engine_of_the_same_model_stays(exports, in_place, records_hash, stays):
+    Path("out").mkdir()
+    sidecar = fake_gpu.write_engine("rpn.onnx", Path("out/model.plan"), "plain")
+    sidecar = sidecar.replace(onnx_sha256=sha256("rpn.onnx") if records_hash else None)
+    Path("out/model.plan.json").write_text(sidecar.model_dump_json())
+    assert deploy(shutil.copy("rpn.onnx", "out/model.onnx") if in_place else "rpn.onnx").status == 0
+    assert Path("out/model.plan").exists() == stays
+
+
+@pytest.mark.parametrize("where", ["workflows.deploy.deployment.save_reference", "plugins.build_job.JOB"])
+def test_a_full_temporary_folder_is_an_error_and_changes_nothing(monkeypatch, where):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if not any(map(find_spec, NO_TENSORRT)):
+        missing("needs tensorrt or tensorrt-rtx")
+    Path("out").mkdir()
+    fake_gpu.write_engine(shutil.copy("toy.onnx", "out/model.onnx"), Path("out/model.plan"), "plain")
+    before = contents(".")
+    monkeypatch.setattr(f"rpnkit.{where}", "/dev/full" if where.endswith("JOB") else full)
+    assert_refused(deploy("rpn.onnx"), "TMPDIR")
+    assert contents(".") == before
 
 
 def test_a_slowdown_fails_the_deployment(exports):
@@ -118,10 +146,10 @@ def test_an_interruption_or_a_full_disk_leaves_the_old_outputs(exports, monkeypa
     before = contents(".")
 
     def fail_halfway(source, target):
-        Path(target).write_text("half")
+        target.write(b"half")
         raise fault
 
-    monkeypatch.setattr(shutil, "copyfile", fail_halfway)
+    monkeypatch.setattr(shutil, "copyfileobj", fail_halfway)
     assert deploy("rpn.onnx").status == (2 if isinstance(fault, OSError) else 130)
     assert contents(".") == before
 
@@ -133,6 +161,9 @@ def test_an_interruption_or_a_full_disk_leaves_the_old_outputs(exports, monkeypa
         (["model.plan"], "an engine already"),
         (["toy.onnx"], "verified against the model that it came from"),
         (["rpn.onnx", "--precision", "fp16"], "--precision cannot be used"),
+        (["rpn.onnx", "--target", "cuda"], "--target cannot be used"),
+        (["spec.json", "--min-agreement", "0"], "without --precision int8"),
+        (["spec.json", "--end-to-end"], "not photos"),
         (["spec.json", "--set", "nms_tresh=0.5"], "nms_thresh"),
         (["spec.json", "--set", "aspect_ratios=[1]"], "heads.npz"),
         (["spec.json", "--set", "min_size=9999"], "finds nothing"),

@@ -44,9 +44,9 @@ def deploy(tmp_path, monkeypatch):
     real, driver, time, fates = import_module("tensorrt_rtx"), fake_gpu.Driver(), Stopwatch.time, {}
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
     toolkit = Toolkit("tensorrt", fake_gpu.VERSION, cuda.find_gpu())
-    monkeypatch.setattr(deployment_engines, "find_toolkit", lambda: toolkit)
+    monkeypatch.setattr(deployment_engines, "find_toolkit", lambda gpu: toolkit)
 
-    def build_engine(model, plan, lowering, timing_cache, **profile):
+    def build_engine(model, plan, lowering, timing_cache, device, **profile):
         if (fate := fates[lowering]) == "aborts":
             raise RequirementError(f"The builder crashed on {model}.")
         sidecar = fake_gpu.write_engine(shifted(model) if fate == "wrong" else model, plan, lowering, **profile)
@@ -89,12 +89,17 @@ def test_the_fastest_engine_that_passes_is_kept_and_all_are_reported(deploy, fus
     report = read_json("out/report.json")
     (engine,) = [model for model in report["models"][1:] if model["file"]]
     assert (engine["lowering"], engine["device"], report["environment"]["gpu"]) == (kept, "cuda:0", "Fake GPU")
-    assert [timing["batch"] for timing in engine["latency"]] == [1, 2, 3]
+    assert [timing["batch"] for timing in engine["latency"]] == [1, 2, 3] == engine["parity"]["batch_sizes"]
     failed = {step["name"] for step in report["steps"] if step["status"] == "failed"}
     steps = {"wrong": "verify", "aborts": "build", "will not load": "run"}
     fates = {"fused": fused, "merge": merge, "plain": plain}
     assert failed == {f"{steps[fate]} {lowering} engine" for lowering, fate in fates.items() if fate in steps}
     assert all(f"{lowering} engine" in Path("out/report.html").read_text(encoding="utf-8") for lowering in fates)
+
+
+def test_every_batch_size_that_an_engine_serves_is_verified_though_it_is_not_timed(deploy):
+    assert deploy("--lowering", "plain", "--max-batch", 5, "--batch-size", 1, plain=1).status == 0
+    assert read_json("out/report.json")["models"][1]["parity"]["batch_sizes"] == [1, 2, 3, 4, 5]
 
 
 def test_engines_that_all_give_wrong_boxes_fail_the_deployment(deploy):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rpnkit.evaluate.accuracy.evaluation import AccuracyReport
+from rpnkit.evaluate.accuracy.findings import AccuracyReport
 from rpnkit.evaluate.parity.findings import Difference
 from rpnkit.report.schema import Report
 from support.cases import ROOT, missing
@@ -103,6 +103,28 @@ def test_a_failing_page_marks_the_mismatches_and_shows_a_detector_s_parts(report
         assert re.search(r"suppression\s+diverges", text) and re.search(r"Latency\s+not run", text)
         assert f"class {AWKWARD}. The reference's row 0" in text and re.search(r"min_size\s+96", text)
         assert re.search(r"bbox AP\s+0.2500\s+0.5000\s+-0.2500", text)
+
+
+def test_the_headline_has_the_conditions_of_a_pass_and_no_ratio_that_is_noise(reports):
+    def header(noise, **changes):
+        (model,), (theirs,) = reports[1].models, reports[1].pytorch
+        timing = model.latency[0].replace(speedup=5.5, noise=noise)
+        spec = model.spec.replace(checkpoint={"name": "best.pth", "sha256": "ab12"})
+        models = [model.model_copy(update={"latency": [timing], "spec": spec})]
+        report = reports[1].model_copy(update={"models": models, "pytorch": [theirs.replace(noise=0)]} | changes)
+        return re.search("<header.*</header>", report.to_html().decode(), re.S)[0]
+
+    assert "5.5\N{MULTIPLICATION SIGN}" in header(0.02) and "PyTorch&#39;s speed" not in header(1.14)
+    assert "<h1>Passed</h1>" in header(0) and "best.pth, SHA-256 ab12" in header(0)
+    assert "<h1>Passed, only for the assumed settings</h1>" in header(0, assumed={"min_size": "800"})
+
+
+@pytest.mark.parametrize("name", ["detector", "postprocessor"])
+def test_a_report_of_format_1_opens_whole(name):
+    stored = json.loads((ROOT / f"tests/data/format_1/{name}_report.json").read_text())
+    report = Report.from_dict(stored)
+    assert (report.format_version, report.verdict) == (1, stored["verdict"]) and b"<h1>Passed" in report.to_html()
+    assert report.models[0].latency[0].samples_ms == stored["models"][0]["latency"][0]["samples_ms"]
 
 
 def test_the_json_reads_back_and_the_manual_names_its_keys(reports):

@@ -6,9 +6,11 @@ import pytest
 
 from rpnkit.errors import InputError
 from rpnkit.evaluate.speed.latency import Timing
-from rpnkit.report.baseline import Baseline
+from rpnkit.report.baseline import Baseline, gate_verdict
 from rpnkit.report.environment import Environment
 from rpnkit.report.schema import ModelReport, Report, Workload
+from rpnkit.report.text import latency_sentence
+from support.cases import ROOT
 from tests.runtime.specs import detector_spec
 
 MACHINE = Environment(cpu="A CPU", cores=4, gpu="A GPU", system="Linux", python="3.11", packages={})
@@ -34,21 +36,40 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "passed"),
+    ("old", "new", "outcome"),
     [
-        (entry(), entry(3), True),
-        (entry(), entry(10.4), True),
-        (entry(), entry(10.6), False),
-        (entry(noise=0.1), entry(12.9, noise=0.2), True),
-        (entry(noise=0.1), entry(13.1, noise=0.2), False),
-        (entry(), entry(20, machine_speed=500), True),  # the whole machine is at half speed
-        (entry(), entry(22, machine_speed=500), False),
-        (entry(), entry(10.4, machine_speed=2000), True),
-        (entry(device="cuda:0"), entry(20, device="cuda:0", machine_speed=500), False),
+        (entry(), entry(3), "Nothing is slower"),
+        (entry(), entry(10.4), "Nothing is slower"),
+        (entry(), entry(10.6), "6% slower"),
+        (entry(noise=0.1), entry(11.9, noise=0.1), "Nothing is slower"),
+        (entry(noise=0.1), entry(12.9, noise=0.2), "too noisy"),
+        (entry(noise=0.1), entry(13.1, noise=0.2), "31% slower"),
+        (entry(287, noise=1.14), entry(287, noise=0.45), "too noisy"),
+        (entry(287, noise=1.14), entry(100, noise=0.45), "Nothing is slower"),  # however the noise fell
+        (entry(), entry(12, machine_speed=800), "Nothing is slower"),
+        (entry(), entry(20, machine_speed=500), "too noisy"),  # the whole machine is at half speed
+        (entry(), entry(22, machine_speed=500), "120% slower"),
+        (entry(), entry(10.4, machine_speed=2000), "Nothing is slower"),
+        (entry(device="cuda:0"), entry(20, device="cuda:0", machine_speed=500), "100% slower"),
     ],
 )
-def test_only_a_slowdown_beyond_the_measured_noise_fails(saved, old, new, passed):
-    assert [row.passed for row in saved(old).compare(new)] == [passed]
+def test_a_slowdown_fails_and_so_does_noise_that_could_hide_one(saved, old, new, outcome):
+    (row,) = saved(old).compare(new)
+    assert outcome in gate_verdict([row]) and row.passed == (outcome == "Nothing is slower")
+
+
+@pytest.mark.parametrize("name", ["detector", "postprocessor"])
+def test_a_report_of_format_1_still_gates(name):
+    baseline = Baseline.read(ROOT / f"tests/data/format_1/{name}_report.json")
+    old = baseline.models[0].latency[0]
+    now = (entry(old.p50_ms * factor, machine_speed=old.machine_speed) for factor in (0.5, 5))
+    assert [baseline.compare(model)[0].passed for model in now] == [True, False]
+
+
+@pytest.mark.parametrize(("speedup", "noise", "shown"), [(5.5, 0.1, True), (5.5, 1.14, False), (1.1, 0.15, False)])
+def test_a_ratio_is_stated_only_where_the_noise_supports_it(speedup, noise, shown):
+    sentence = latency_sentence(entry(speedup=speedup, noise=noise), entry().latency)
+    assert (f"{speedup}x" in sentence) == shown != ("noise" in sentence)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +111,7 @@ def test_a_baseline_saved_on_windows_is_read(saved, encoding):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda data: data | {"format_version": 2}, "reads version 1"),
+        (lambda data: data | {"format_version": 3}, "reads versions 1 to 2"),
         (lambda data: [], "not a JSON report"),
         (lambda data: data | {"models": [data["models"][0] | {"latency": []}]}, "no timings"),
         (lambda data: json.loads(json.dumps(data).replace('"p50_ms": 10.0', '"p50_ms": NaN')), "p50_ms"),

@@ -1,5 +1,6 @@
 """COCO annotations as labelling tools save them, and which category each of a model's classes is."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -13,11 +14,21 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
 from rpnkit.spec import ModelSpec, limits
-from rpnkit.spec.record import Record
+from rpnkit.spec.record import Positive, Record
 
 _Coordinate = Annotated[float, Field(allow_inf_nan=False, ge=-4 * limits.MAX_SIDE, le=4 * limits.MAX_SIDE)]
 # 7, 7.0 and "7" are one id.
 _Id = Annotated[str, BeforeValidator(lambda v: str(int(v)) if isinstance(v, float) and v.is_integer() else v)]
+
+# How far annotators' marks stray for each of COCO's 17 keypoints, as a share of the person's size.
+COCO_SIGMAS = (0.026, *(sigma for sigma in (0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089) for _ in "LR"))
+MEAN_SIGMA = round(sum(COCO_SIGMAS) / len(COCO_SIGMAS), 3)
+
+
+def _flattened(points: Any) -> Any:
+    if isinstance(points, list) and all(isinstance(point, list) and len(point) == 3 for point in points):
+        return [value for point in points for value in point]
+    return points
 
 
 class _Entry(Record):
@@ -34,23 +45,51 @@ class Image(_Entry):
 class _Category(_Entry):
     id: int
     name: str = ""
+    sigmas: tuple[Positive, ...] | None = None
 
 
-class _Object(_Entry):
+class AnnotatedObject(_Entry):
     image_id: _Id
     category_id: int
     bbox: tuple[_Coordinate, _Coordinate, _Coordinate, _Coordinate]
     area: Annotated[float, Field(allow_inf_nan=False)] | None = None
     iscrowd: bool | None = None
     segmentation: Any = None
+    keypoints: Annotated[list[_Coordinate] | None, BeforeValidator(_flattened)] = None  # x, y and visibility of each
+
+    @property
+    def labelled_keypoints(self) -> int:
+        return sum(visibility > 0 for visibility in (self.keypoints or [])[2::3])
 
 
 class Annotations(_Entry):
     title: ClassVar[str] = "annotations"
 
     images: list[Image]
-    annotations: list[_Object]
+    annotations: list[AnnotatedObject]
     categories: list[_Category]
+
+    def digest(self) -> str:
+        """Of which objects are in which photo. Ids, order and the way that the file was saved do not change it."""
+        files = {image.id: image.file_name for image in self.images}
+        names = {category.id: category.name for category in self.categories}
+        objects = [(files[e.image_id], names[e.category_id], e.bbox, bool(e.iscrowd)) for e in self.annotations]
+        return hashlib.sha256(json.dumps([sorted(files.values()), sorted(objects)]).encode()).hexdigest()
+
+    def sigmas_of(self, category: int) -> tuple[float, ...] | None:
+        """OKS's constant for each keypoint of the category, or None if none of its objects has one labelled."""
+        objects = [entry for entry in self.annotations if entry.category_id == category and entry.keypoints]
+        if not any(entry.labelled_keypoints for entry in objects):
+            return None
+        given = next(entry.sigmas for entry in self.categories if entry.id == category)
+        lengths = {len(entry.keypoints or ()) for entry in objects} | ({3 * len(given)} if given else set())
+        count, remainder = divmod(max(lengths), 3)
+        if len(lengths) > 1 or remainder:
+            raise InputError(
+                f"The keypoints of the category {category} have {' or '.join(map(str, sorted(lengths)))} numbers. "
+                "Give every object x, y and a visibility for each keypoint, and the category as many `sigmas` or none."
+            )
+        return given or (COCO_SIGMAS if count == len(COCO_SIGMAS) else (MEAN_SIGMA,) * count)
 
 
 def read_annotations(path: StrPath) -> Annotations:
@@ -86,28 +125,6 @@ def _check_references(found: Annotations) -> None:
     for number, entry in enumerate(found.annotations):
         if min(entry.bbox[2:]) < 0:
             raise InputError(f"annotations.{number} has the bbox {list(entry.bbox)}, but must be x, y, width, height.")
-
-
-def coco_mask(segmentation: Any, height: int, width: int) -> Any:
-    """Polygons or an RLE that the evaluator's native code can safely take, or None if there is no shape."""
-    if isinstance(segmentation, dict):
-        size, counts = segmentation.get("size"), segmentation.get("counts")
-        if size != [height, width]:
-            raise InputError(f"its mask has the size {size!r:.40}, but the photo has {[height, width]}.")
-        is_runs = isinstance(counts, list) and all(type(run) is int and run >= 0 for run in counts)
-        if not (sum(counts) == height * width if is_runs else re.fullmatch("[0-o]+", str(counts))):  # type: ignore[arg-type]
-            raise InputError("its mask's counts are neither runs that add up to the photo, nor their compressed text.")
-        return {"size": size, "counts": counts}
-    if not segmentation:
-        return None
-    try:
-        polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
-        polygons = [[float(value) for value in polygon] for polygon in polygons]
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError("its segmentation is neither lists of x, y, x, y... nor an RLE.") from error
-    if not all(len(p) % 2 == 0 and all(abs(value) <= 4 * limits.MAX_SIDE for value in p) for p in polygons):
-        raise InputError("a polygon has an odd count of numbers, or one far outside the photo.")
-    return [polygon for polygon in polygons if len(polygon) >= 6] or None  # fewer than three points enclose nothing
 
 
 @dataclass(frozen=True)

@@ -1,143 +1,186 @@
-"""Whether accuracy held: COCO AP, or proposal recall, of a model and of the original that it came from."""
+"""Whether accuracy held: COCO AP, or proposal recall, of a model and of its reference."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 from unicodedata import normalize
 
 from rpnkit.errors import InputError, require
-from rpnkit.evaluate.accuracy.annotations import Annotations, ClassMatch, Image, match_classes, read_annotations
+from rpnkit.evaluate.accuracy.annotations import (
+    MEAN_SIGMA,
+    Annotations,
+    ClassMatch,
+    Image,
+    match_classes,
+    read_annotations,
+)
+from rpnkit.evaluate.accuracy.findings import MAX_DROP, Accuracy, AccuracyReport, drop_verdict, find_drops
+from rpnkit.evaluate.accuracy.shapes import has_shape
+from rpnkit.evaluate.progress import Progress
 from rpnkit.files import StrPath
+from rpnkit.frameworks import Source
+from rpnkit.frameworks.loading.class_names import read_classes
 from rpnkit.runtime import read_spec
 from rpnkit.runtime.jobs.pipeline import PhotoResult, detect_photos, load_for_photos
 from rpnkit.runtime.jobs.results import coco_rows
 from rpnkit.runtime.photos import Photo, read_photo
 from rpnkit.runtime.preprocessing import recipe_of
 from rpnkit.spec import ModelSpec
-from rpnkit.spec.record import FormatVersion, Record
 
 if TYPE_CHECKING:
     from rpnkit.evaluate.accuracy.scores import PhotoRows
-    from rpnkit.frameworks import Source
 
-MAX_DROP = 0.001
-Scores = dict[str, dict[str, float | None]]
-Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
-# Of each task, the metrics that `max_drop` applies to.
-_JUDGED = {"bbox": ("AP",), "segm": ("AP",), "proposals": ("AR@100", "AR@300", "AR@1000")}
+Scored = Source | StrPath  # a model in its own framework, or an ONNX file or an engine
+
+_TASKS = {"masks": "segm", "keypoints": "keypoints"}  # of each extra output
 
 
-class Accuracy(Record):
-    """Each task's metrics, from 0 to 1; None where the annotations have no object of that size."""
+@dataclass(frozen=True)
+class Benchmark:
+    """Annotated photos, and how models are judged on them."""
 
-    bbox: dict[str, float | None] | None = None
-    segm: dict[str, float | None] | None = None
-    proposals: dict[str, float | None] | None = None
-
-
-class AccuracyReport(Accuracy):
-    title: ClassVar[str] = "accuracy report"
-
-    format_version: FormatVersion = 1
-    images: int
-    reference: Accuracy | None = None
+    annotations: Annotations
+    photos: list[Photo]
     max_drop: float
-    passed: bool = True  # with no reference there is nothing to fail
-    notes: tuple[str, ...] = ()
+    bit_depth: int | None
 
-    def rows(self) -> list[tuple[str, str, float, float | None, float | None]]:
-        """(task, metric, value, the reference's value, the first less the second) for each metric that has one."""
-        rows = []
-        for task in _JUDGED:
-            theirs = getattr(self.reference, task, None) or {}
-            for metric, value in (getattr(self, task) or {}).items():
-                if value is not None:
-                    other = theirs.get(metric)
-                    rows.append((task, metric, value, other, None if other is None else value - other))
-        return rows
+    @classmethod
+    def read(
+        cls, images: StrPath, annotations: StrPath, max_drop: float | None = None, bit_depth: int | None = None
+    ) -> "Benchmark":
+        require("faster_coco_eval", "export", "Scoring accuracy")
+        max_drop = MAX_DROP if max_drop is None else max_drop
+        if not 0 <= max_drop <= 1:
+            raise InputError(f"--max-drop is {max_drop}, but must be from 0 to 1: AP is a fraction here.")
+        found = read_annotations(annotations)
+        return cls(found, annotated_photos(found, images), max_drop, bit_depth)
 
-    def drops(self) -> list[str]:
-        """The judged metrics that fell by more than `max_drop`."""
-        return [
-            f"{task} {metric} fell by {-change:.4f}"
-            for task, metric, _, _, change in self.rows()
-            if metric in _JUDGED[task] and change is not None and -change > self.max_drop
-        ]
+    @property
+    def files(self) -> list[Path]:
+        return [Path(str(photo.path)) for photo in self.photos]
 
-    def summary(self) -> str:
-        lines = [f"{f'{self.images} photos':<18}{'model':>8}" + ("  reference  difference" if self.reference else "")]
-        for task, metric, value, other, change in self.rows():
-            compared = "" if other is None else f"{other:11.4f}{change:+12.4f}"
-            lines.append(f"{task:<10}{metric:<8}{value:8.4f}{compared}")
-        lines += self.notes
-        if self.reference:
-            verdict = "PASS: accuracy held" if self.passed else f"FAIL: {', '.join(self.drops())}"
-            lines.append(f"{verdict}; --max-drop is {self.max_drop:g}.")
-        return "\n".join(lines)
+    def match(self, spec: ModelSpec, reference: ModelSpec | None) -> tuple[ClassMatch | None, ClassMatch | None]:
+        """The categories of the model's classes and of the reference's. One with no names takes the other's."""
+        recipe_of(spec)
+        if reference and reference.kind != spec.kind:
+            raise InputError(
+                f"The model is a {spec.kind}, but the reference is a {reference.kind}. "
+                "Give the source that the model was exported from, with its --weights, or an earlier model like it."
+            )
+        if spec.detections is None:
+            return None, None
+        other = reference or spec
+        if other.detections and other.detections.num_classes == spec.detections.num_classes:
+            spec = spec.model_copy(update={"class_names": spec.class_names or other.class_names})
+            other = other.model_copy(update={"class_names": other.class_names or spec.class_names})
+        return match_classes(spec, self.annotations), match_classes(other, self.annotations)
 
-
-def evaluate_accuracy(
-    model: StrPath,
-    images: StrPath,
-    annotations: StrPath,
-    *,
-    reference: "Source | None" = None,
-    max_drop: float = MAX_DROP,
-    class_names: StrPath | None = None,
-    device: str | None = None,
-    track: Track = lambda items, description, total: items,
-) -> AccuracyReport:
-    """Score an ONNX file or an engine on every image that `annotations` lists, and `reference` likewise.
-
-    `class_names` is a file that names the model's classes, in place of its own names. `track` shows progress.
-    """
-    spec = _with_names(read_spec(model), class_names)
-    found, files, (match, their_match) = check_inputs(
-        spec, reference.spec if reference else None, images, annotations, max_drop
-    )
-    from rpnkit.evaluate.accuracy.scores import detection_scores, proposal_scores, unmasked_objects
-
-    with load_for_photos(model, device, len(files)) as loaded:
-        notes = list(match.notes) if match else []
-        masks = spec.mask_pooling is not None
-        if masks and (lacking := unmasked_objects(found)):
-            masks = False
-            notes.append(f"Masks are not scored: {lacking} of {len(found.annotations)} objects have no segmentation.")
-        if reference and (reference.spec.mask_pooling is None) != (spec.mask_pooling is None):
-            notes.append("Only one of the model and the reference has masks, so only their boxes are compared.")
-
-        def score(who: str, own: ModelSpec, classes: ClassMatch | None, results: Iterable[PhotoResult]) -> Scores:
-            photos = _scorable(own, classes, found.images, track(results, f"Scoring the {who}", len(files)))
-            if match is None:
-                return proposal_scores(found, photos)
-            categories = [key for key in match.categories if key is not None]
-            return detection_scores(found, photos, categories, masks and own.mask_pooling is not None)
-
-        ours = score("model", loaded.spec, match, detect_photos(loaded, files))
-    theirs = score("reference", reference.spec, their_match, _run_reference(reference, files)) if reference else None
-    if theirs and _is_zero(theirs):
-        raise InputError(
-            "The reference scores 0 on these annotations, so the comparison proves nothing. "
-            "Check its --weights, its --class-names, and that each bbox is x, y, width, height in pixels."
+    def evaluate(
+        self,
+        model: StrPath,
+        reference: Scored | None,
+        progress: Progress,
+        device: str | None = None,
+        class_names: StrPath | Sequence[str] | None = None,
+    ) -> AccuracyReport:
+        """Score `model`, and `reference` likewise. `class_names` take the place of the names in either's file."""
+        spec = spec_of(model, class_names)
+        their_spec = None if reference is None else spec_of(reference, class_names)
+        match, their_match = self.match(spec, their_spec)
+        tasks, notes = self._tasks(spec, their_spec, match)
+        if isinstance(reference, Source) and reference.reference_is_ours:
+            notes.append("The reference is rpnkit's own code for this model, and not its framework's.")
+        ours = self._score(model, "model", match, tasks, device, progress)
+        if not any(ours.judged().values()):
+            notes.append("Nothing matched. Check the class names, and that each bbox is x, y, width, height in pixels.")
+        report = AccuracyReport(
+            **dict(ours),
+            images=len(self.photos),
+            annotations_digest=self.annotations.digest(),
+            max_drop=self.max_drop,
+            notes=tuple(notes),
         )
-    if _is_zero(ours):
-        notes.append("Nothing matched. Check the class names, and that each bbox is x, y, width, height in pixels.")
-    fields = {"images": len(files), "reference": theirs, "max_drop": max_drop, "notes": notes}
-    report = AccuracyReport.from_dict(ours | fields)
-    return report.replace(passed=not report.drops())
+        if reference is None:
+            return report
+        theirs = self._score(reference, "reference", their_match, tasks, device, progress)
+        if not any(theirs.judged().values()):
+            raise InputError(
+                "The reference scores 0 on these annotations, so the comparison proves nothing. "
+                "Check its --weights, its --class-names, and that each bbox is x, y, width, height in pixels."
+            )
+        drops = tuple(find_drops(theirs, ours, self.max_drop))
+        verdict = drop_verdict(drops, "the reference", report.images, self.max_drop)
+        passed = all(drop.status != "fell" for drop in drops)
+        return report.model_copy(update={"reference": theirs, "drops": drops, "passed": passed, "verdict": verdict})
+
+    def _tasks(
+        self, spec: ModelSpec, reference: ModelSpec | None, match: ClassMatch | None
+    ) -> tuple[list[str], list[str]]:
+        """What can be scored, and notes on the rest."""
+        outputs, notes, objects = (
+            list(spec.extra_outputs),
+            list(match.notes if match else ()),
+            self.annotations.annotations,
+        )
+        if reference and (unshared := set(reference.extra_outputs) ^ set(outputs)):
+            notes.append(f"Only one of the model and the reference has {' and '.join(sorted(unshared))} to compare.")
+        if "masks" in outputs and (lacking := sum(not has_shape(entry.segmentation) for entry in objects)):
+            outputs.remove("masks")
+            notes.append(f"Masks are not scored: {lacking} of {len(objects)} objects have no segmentation.")
+        if "keypoints" in outputs and match:
+            sigmas = [self.annotations.sigmas_of(key) for key in match.categories if key is not None]
+            if not any(sigmas):
+                outputs.remove("keypoints")
+                notes.append("Keypoints are not scored: no object of the model's classes has one labelled.")
+            elif any(values and set(values) == {MEAN_SIGMA} for values in sigmas):
+                notes.append(f"OKS takes COCO's mean sigma, {MEAN_SIGMA}, where a category gives no `sigmas`.")
+        if spec.quantization:
+            notes.append("The model is INT8, which is lossy.")
+        return [_TASKS[name] for name in outputs], notes
+
+    def _score(
+        self,
+        model: Scored,
+        role: str,
+        classes: ClassMatch | None,
+        tasks: list[str],
+        device: str | None,
+        progress: Progress,
+    ) -> Accuracy:
+        from rpnkit.evaluate.accuracy.scores import detection_scores, proposal_scores
+
+        spec = spec_of(model)
+        results = progress.track(self._results(model, device), f"Scoring the {role}", len(self.photos))
+        photos = _scorable(spec, classes, self.annotations.images, results)
+        if classes is None:
+            return proposal_scores(self.annotations, photos)
+        own_tasks = [_TASKS[name] for name in spec.extra_outputs if _TASKS[name] in tasks]
+        categories = [key for key in classes.categories if key is not None]
+        return detection_scores(self.annotations, photos, categories, ["bbox", *own_tasks])
+
+    def _results(self, model: Scored, device: str | None) -> Iterator[PhotoResult]:
+        if not isinstance(model, Source):
+            with load_for_photos(model, device, len(self.photos)) as loaded:
+                yield from detect_photos(loaded, self.photos, bit_depth=self.bit_depth)
+            return
+        for photo in self.photos:
+            found = model.detect(read_photo(photo.path, self.bit_depth, spec=model.spec))  # with its own pasted masks
+            yield PhotoResult(photo, coco_rows(model.spec, found, photo.name), photo_size=found.photo_size)
 
 
-def check_inputs(
-    spec: ModelSpec, reference: ModelSpec | None, images: StrPath, annotations: StrPath, max_drop: float
-) -> tuple[Annotations, list[Photo], tuple[ClassMatch | None, ClassMatch | None]]:
-    """All that can be refused before a model runs. Returns the annotations, their photos and both sides' classes."""
-    recipe_of(spec)
-    require("faster_coco_eval", "export", "Scoring accuracy")
-    if not 0 <= max_drop <= 1:
-        raise InputError(f"--max-drop is {max_drop}, but must be from 0 to 1: AP is a fraction here.")
-    found = read_annotations(annotations)
-    return found, annotated_photos(found, images), _match_both(spec, reference, found)
+def spec_of(model: Scored, class_names: StrPath | Sequence[str] | None = None) -> ModelSpec:
+    """`class_names` are for a file. A source has been given them already."""
+    if isinstance(model, Source):
+        return model.spec
+    spec = read_spec(model)
+    if class_names is None:
+        return spec
+    if spec.detections is None:
+        raise InputError("--class-names cannot be used with a proposals-only model, which has no classes.")
+    names, ids = read_classes(class_names, spec.detections)
+    return spec.replace(class_names=names, category_ids=ids)
 
 
 def annotated_photos(found: Annotations, folder: StrPath) -> list[Photo]:
@@ -159,40 +202,6 @@ def _located(folder: StrPath, name: str) -> Path:
     return next(filter(Path.is_file, spellings), spellings[0])
 
 
-def _with_names(spec: ModelSpec, path: StrPath | None) -> ModelSpec:
-    if path is None:
-        return spec
-    if spec.detections is None:
-        raise InputError("--class-names cannot be used with a proposals-only model, which has no classes.")
-    from rpnkit.frameworks.loading.class_names import read_classes
-
-    return spec.replace(class_names=read_classes(path, spec.detections)[0], category_ids=None)
-
-
-def _match_both(
-    spec: ModelSpec, reference: ModelSpec | None, found: Annotations
-) -> tuple[ClassMatch | None, ClassMatch | None]:
-    """The categories of the model's classes and of the reference's. One with no names takes the other's."""
-    if reference and reference.kind != spec.kind:
-        raise InputError(
-            f"The model is a {spec.kind}, but the reference is a {reference.kind}. "
-            "Give the source that the model was exported from, with its --weights."
-        )
-    if spec.detections is None:
-        return None, None
-    other = reference or spec
-    if other.detections and other.detections.num_classes == spec.detections.num_classes:
-        spec = spec.replace(class_names=spec.class_names or other.class_names)
-        other = other.replace(class_names=other.class_names or spec.class_names)
-    return match_classes(spec, found), match_classes(other, found)
-
-
-def _run_reference(reference: "Source", photos: Iterable[Photo]) -> Iterator[PhotoResult]:
-    for photo in photos:
-        found = reference.detect(read_photo(photo.path))
-        yield PhotoResult(photo, coco_rows(reference.spec, found, photo.name), photo_size=found.photo_size)
-
-
 def _scorable(
     spec: ModelSpec, classes: ClassMatch | None, images: Iterable[Image], results: Iterable[PhotoResult]
 ) -> Iterator["PhotoRows"]:
@@ -211,7 +220,3 @@ def _scorable(
             )
         rows = (row | {"category_id": ids[row["category_id"]]} for row in result.rows)
         yield result.photo_size, [row for row in rows if row["category_id"] is not None]
-
-
-def _is_zero(scores: Scores) -> bool:
-    return not any(value for metrics in scores.values() for value in metrics.values())

@@ -19,6 +19,7 @@ from rpnkit.evaluate.speed.workload import MADE_UP, Workload, input_shapes
 from rpnkit.files import StrPath
 from rpnkit.frameworks import Source
 from rpnkit.runtime import Detections, Model
+from rpnkit.runtime.backends.requirements import check_torch
 from rpnkit.runtime.cores import cores
 from rpnkit.runtime.formats.sidecar import ShapeRange
 from rpnkit.spec import ModelSpec, limits
@@ -38,11 +39,15 @@ class TimingOptions:
         cls, batch_sizes: Sequence[int] | None = None, seconds: float | None = None, threads: int | None = None
     ) -> "TimingOptions":
         """With the default for each None."""
-        return cls(batch_sizes or (), cls.seconds if seconds is None else seconds, threads or cores())
+        return cls(
+            batch_sizes or (), cls.seconds if seconds is None else seconds, cores() if threads is None else threads
+        )
 
     def __post_init__(self) -> None:
         if not 0 < self.seconds <= 3600:
             raise InputError(f"--seconds is {self.seconds}, but must be above 0 and at most 3600.")
+        if self.threads < 1:
+            raise InputError(f"--threads is {self.threads}, but must be at least 1.")
         if wrong := [size for size in self.batch_sizes if not 1 <= size <= limits.MAX_BATCH]:
             raise InputError(f"--batch-size is {wrong[0]}, but must be 1 to {limits.MAX_BATCH}.")
 
@@ -50,13 +55,18 @@ class TimingOptions:
         """The batch sizes to time an engine with `profile` at, or with None an ONNX file."""
         if profile is None:
             return sorted(set(self.batch_sizes or _BATCH_SIZES))
-        low, high = profile["image_sizes"].min[0], profile["image_sizes"].max[0]
+        low, high = batch_range(profile)
         if outside := [size for size in self.batch_sizes if not low <= size <= high]:
             raise InputError(
                 f"--batch-size is {outside[0]}, but the engine takes {low} to {high}. "
                 f"Build it with --max-batch {max(*self.batch_sizes, high)}."
             )
         return sorted({size for size in self.batch_sizes or (*_BATCH_SIZES, high) if low <= size <= high})
+
+
+def batch_range(profile: dict[str, ShapeRange]) -> tuple[int, int]:
+    bounds = next(iter(profile.values()))
+    return bounds.min[0], bounds.max[0]
 
 
 @dataclass
@@ -98,15 +108,18 @@ class Stopwatch:
 
     def stages(self, path: StrPath, model: Model) -> dict[str, float]:
         """The time inside `model`, by stage, where it can be seen: in ONNX Runtime on the CPU."""
-        if model.device != "cpu":
+        if not model.traits.can_profile:
             return {}
         first = self.images[0]
         inputs = _stacked(model.spec, [first]) if first.photo is None else model.preprocess([first.photo])[0].inputs
-        return stage_times(path, inputs, self.options.threads)
+        return stage_times(path, model.spec, inputs, self.options.threads)
 
     def pytorch_step(self) -> Step:
         if self.pytorch:
-            return Step(name="time PyTorch", status="done", detail=f"On {' and '.join(self.pytorch)}, at batch 1.")
+            detail = f"On {' and '.join(self.pytorch)}, at batch 1."
+            if isinstance(self.original, Source) and (self.original.reference_is_ours or not self.original.original):
+                detail += " It is rpnkit's own PyTorch code, and not the framework's."
+            return Step(name="time PyTorch", status="done", detail=detail)
         reason = self.original if isinstance(self.original, str) else "No model was timed on a device that it can use."
         return Step(name="time PyTorch", status="not run", detail=reason)
 
@@ -131,6 +144,8 @@ class Stopwatch:
         if device != "cpu" and not torch.cuda.is_available():
             yield []
             return
+        if device != "cpu":
+            check_torch(torch, torch.device(device).index)
         with ExitStack() as undo:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.options.threads)
@@ -139,6 +154,8 @@ class Stopwatch:
                 undo.callback(network.to, next(network.parameters(), torch.empty(0)).device)
             for network in networks:
                 network.to(device)
+            if source.original:
+                undo.enter_context(source.original.running())
             yield [Contestant(device, 1, [partial(_run_original, source, image, device) for image in self.images])]
 
 
@@ -162,21 +179,25 @@ def _detect(model: Model, photos: list[Array]) -> dict[str, float]:
     outputs = model.infer(batch.inputs, parts)
     inferred = perf_counter()
     for found in model.postprocess(batch, outputs):
-        _paste(found)
+        _decode(found)
     return {"pre-processing": prepared - start, **parts, "post-processing": perf_counter() - inferred}
 
 
 def _run_original(source: Source, image: Sample, device: str) -> dict[str, float]:
     from rpnkit.evaluate.parity.expectations import run_source
 
-    if image.photo is None:
+    if image.photo is None or source.original is None:
         run_source(source, image.inputs, device)
-    else:
-        _paste(source.detect(image.photo))
+        return {}
+    source.original.call(image.photo)  # the bare call, so that none of our work is counted as the framework's
+    if device != "cpu":
+        import torch
+
+        torch.cuda.synchronize(device)
     return {}
 
 
-def _paste(found: Detections) -> None:
-    """Masks are pasted only when asked for, and `run` asks."""
-    if found.box_masks is not None:
-        found.rles()
+def _decode(found: Detections) -> None:
+    """Masks are pasted, and keypoints found, only when asked for, and `run` asks."""
+    for index in range(len(found) if found.extras else 0):
+        found.coco_fields(index)

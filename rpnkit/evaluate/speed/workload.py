@@ -8,7 +8,7 @@ import numpy as np
 
 from rpnkit.evaluate.data.samples import Sample
 from rpnkit.evaluate.data.tensor_files import Array
-from rpnkit.runtime.preprocessing import Size, padded_size, recipe_of, resized_size
+from rpnkit.runtime.preprocessing import Size, network_size, recipe_of
 from rpnkit.spec import ModelSpec
 from rpnkit.spec.record import Record
 
@@ -48,9 +48,10 @@ def _single_images(samples: Iterable[Sample]) -> Iterator[Sample]:
             yield Sample(f"{sample.name}[{row}]", sample.digest, None, inputs)
 
 
-def made_up_photo(size: Size) -> Sample:
+def made_up_photo(spec: ModelSpec, size: Size) -> Sample:
     """Seeded coloured patches."""
-    return Sample(MADE_UP, "", (255 * _patches((3, *size), 4 * _PATCH)).astype(np.uint8).transpose(1, 2, 0).copy(), {})
+    planes = 255 * _patches((recipe_of(spec).channels, *size), 4 * _PATCH)
+    return Sample(MADE_UP, "", planes.astype(np.uint8).transpose(1, 2, 0).copy(), {})
 
 
 def made_up_tensors(spec: ModelSpec, shapes: Shapes) -> Sample:
@@ -75,5 +76,6 @@ def input_shapes(spec: ModelSpec, sample: Sample) -> Shapes:
     """The shapes that a model with `spec` is given for `sample`."""
     if sample.photo is None:
         return {name: sample.inputs[name].shape for name in spec.input_names}
-    recipe = recipe_of(spec)
-    return {"images": (1, 3, *padded_size(recipe, resized_size(recipe, sample.photo.shape[:2]))), "image_sizes": (1, 2)}
+    if spec.end_to_end:
+        return {"photos": (1, *sample.photo.shape)}
+    return {"images": (1, recipe_of(spec).channels, *network_size(spec, sample.photo.shape[:2])), "image_sizes": (1, 2)}

@@ -7,10 +7,10 @@ import shlex
 import jinja2
 
 from rpnkit.evaluate.parity.findings import EXCUSES
-from rpnkit.report.description import facts
+from rpnkit.report.description import checkpoint_line, facts
 from rpnkit.report.html import charts
 from rpnkit.report.schema import Report
-from rpnkit.report.text import figure, plural, runs_on
+from rpnkit.report.text import figure, plural, runs_on, supported_speedup
 
 
 def render(report: Report) -> str:
@@ -29,4 +29,5 @@ def render(report: Report) -> str:
         "shell": shlex.join,
     }
     templates.globals |= {"charts": charts, "excuses": EXCUSES, "facts": facts, "runs_on": runs_on}
+    templates.globals |= {"checkpoint_line": checkpoint_line, "supported_speedup": supported_speedup}
     return templates.get_template("report.html").render(report=report)

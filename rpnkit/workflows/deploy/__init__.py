@@ -1,1 +1,5 @@
 """`deploy`: export, verify, build, time and report."""
+
+from rpnkit.workflows.deploy.request import deploy
+
+__all__ = ["deploy"]

@@ -11,6 +11,7 @@ from rpnkit.plugins.toolkit import find_toolkit
 from rpnkit.report.schema import ModelReport
 from rpnkit.runtime.backends.cuda import find_gpu
 from rpnkit.runtime.formats.sidecar import format_shape
+from rpnkit.runtime.preprocessing import Size
 from rpnkit.spec import ModelSpec
 
 
@@ -18,14 +19,21 @@ from rpnkit.spec import ModelSpec
 class EngineOptions:
     lowering: str | None = None  # by default, each
     shapes: Sequence[str] = ()
-    image_size: str | None = None
+    image_size: str | Size | None = None
     max_batch: int | None = None
 
     def profile(self, spec: ModelSpec) -> Profile:
         return make_profile(spec, self.shapes, self.image_size, self.max_batch)
 
+    def lacks_size(self, spec: ModelSpec) -> bool:
+        """An end-to-end engine is built for one size of photo."""
+        return spec.end_to_end and not (self.shapes or self.image_size)
+
     def widened(self, spec: ModelSpec, data: Sequence[Shapes]) -> "EngineOptions":
         """With no sizes given, the default range, grown to hold the `data`."""
+        if self.lacks_size(spec):
+            sizes = {shapes["photos"][1:3] for shapes in data}
+            return replace(self, image_size=format_shape(sizes.pop())) if len(sizes) == 1 else self
         profile = self.profile(spec)
         if self.shapes or self.image_size or self.max_batch or not any(_outside(profile, shapes) for shapes in data):
             return self
@@ -51,7 +59,7 @@ def _outside(profile: Profile, shapes: Shapes) -> str | None:
     return next((name for name, shape in shapes.items() if not profile[name].holds(shape)), None)
 
 
-def obstacles(spec: ModelSpec, wanted: str | None, flattened: bool) -> dict[str, str | None]:
+def obstacles(spec: ModelSpec, wanted: str | None, flattened: bool, gpu: int | None) -> dict[str, str | None]:
     """Why each lowering cannot be built here, or None.
 
     The plainest comes first, because a fault in a plugin would spoil the GPU's context for the engines after it.
@@ -62,7 +70,7 @@ def obstacles(spec: ModelSpec, wanted: str | None, flattened: bool) -> dict[str,
     if flattened:
         return dict.fromkeys(lowerings, "The file is flattened, so it cannot be lowered. Export it without --inline.")
     try:
-        toolkit = find_toolkit()
+        toolkit = find_toolkit(gpu)
     except RequirementError as error:
         return dict.fromkeys(lowerings, str(error))
     return {lowering: toolkit.refusal(lowering) or refusal(spec, lowering) for lowering in lowerings}

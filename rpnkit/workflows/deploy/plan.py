@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from rpnkit.errors import InputError, RequirementError, require
-from rpnkit.evaluate.accuracy.evaluation import MAX_DROP, check_inputs
+from rpnkit.evaluate.accuracy.evaluation import Benchmark
 from rpnkit.evaluate.parity.references import Reference
-from rpnkit.evaluate.speed.stopwatch import TimingOptions
+from rpnkit.evaluate.speed.stopwatch import TimingOptions, batch_range
 from rpnkit.evaluate.speed.workload import input_shapes
 from rpnkit.files import StrPath, check_outputs, resolved
 from rpnkit.frameworks import Source
@@ -20,19 +19,20 @@ from rpnkit.runtime.backends.onnx_runner import check_available
 from rpnkit.runtime.formats.onnx_file import read_proto
 from rpnkit.runtime.formats.sidecar import is_engine, sidecar_path
 from rpnkit.runtime.model import gpu_index
-from rpnkit.runtime.preprocessing import recipe_of
 from rpnkit.spec import ModelSpec
 from rpnkit.workflows.deploy.engines import EngineOptions, check_fits, obstacles, why_no_gpu
+from rpnkit.workflows.export import ExportOptions
 
 ONNX, ENGINE, FAILED = "model.onnx", "model.plan", "failed"  # in the output folder
+_EVERY_BATCH_UP_TO = {ONNX: 8, ENGINE: 32}  # verifying every size takes time as the square of the largest
+_SEVERAL_SIZES = "An end-to-end engine takes photos of one size, but the data has several. Give --image-size."
 
 
 @dataclass(frozen=True)
 class DeployOptions:
     """The options of `rpnkit deploy`, which docs/commands.md describes."""
 
-    precision: Literal["fp32", "fp16"] = "fp32"
-    inline: bool = False
+    exporting: ExportOptions = field(default_factory=ExportOptions)
     engines: EngineOptions = field(default_factory=EngineOptions)
     timing_cache: Path | None = None
     require_tensorrt: bool = False
@@ -40,9 +40,7 @@ class DeployOptions:
     timing: TimingOptions = field(default_factory=TimingOptions)
     time_pytorch: bool = True
     baseline: Path | None = None
-    annotations: Path | None = None
-    images: Path | None = None
-    max_drop: float = MAX_DROP
+    benchmark: Benchmark | None = None
     save_onnx: Path | None = None
     save_reference: Path | None = None
     dump: Path | None = None
@@ -79,20 +77,34 @@ class Plan:
     def batch_sizes(self, model: StrPath) -> list[int]:
         return self.options.timing.sizes_for(self.options.engines.profile(self.spec) if is_engine(model) else None)
 
+    def verified_batch_sizes(self, model: StrPath) -> list[int]:
+        """Those that are timed, and those that an engine will serve. The ONNX file stands in for one that cannot run."""
+        sizes = set(self.batch_sizes(model))
+        if is_engine(model) or (self.builds_engines and not self.runs_engines):
+            low, high = batch_range(self.options.engines.profile(self.spec))
+            sizes |= set(range(low, min(high, _EVERY_BATCH_UP_TO[ENGINE if is_engine(model) else ONNX]) + 1))
+            sizes |= {high} if is_engine(model) else set()
+        return sorted(sizes)
+
     def environment(self) -> Environment:
         return describe_environment((self.gpu or 0) if self.runs_engines else self.gpu)
 
     def fitted(self, reference: Reference, workload: Workload) -> "Plan":
         """The plan once the data has been read: the engines take all of it, and the baseline was timed on its like."""
         plan = self
-        if self.builds_engines:
+        if self.builds_engines or self.options.save_onnx:
             shapes = {case.sample.name: input_shapes(self.spec, case.sample) for case in reference.cases}
             engines = self.options.engines.widened(self.spec, list(shapes.values()))
             plan = replace(self, options=replace(self.options, engines=engines))
-            if self.runs_engines:
+            if engines.lacks_size(self.spec):
+                if self.options.require_tensorrt or self.options.save_onnx:
+                    raise InputError(_SEVERAL_SIZES)
+                plan = replace(plan, obstacles={key: old or _SEVERAL_SIZES for key, old in self.obstacles.items()})
+            elif self.runs_engines:
                 check_fits(engines.profile(self.spec), shapes)
+                plan.batch_sizes(ENGINE)
         if self.baseline:
-            timed = [ONNX, ENGINE] if self.runs_engines else [ONNX]
+            timed = [ONNX, ENGINE] if plan.runs_engines else [ONNX]
             for name in [name for name in timed if self.baseline.covers(name)] or [ONNX]:
                 self.baseline.check(
                     name, plan.device(name), plan.spec, workload, plan.batch_sizes(name), plan.environment()
@@ -100,10 +112,10 @@ class Plan:
         return plan
 
 
-def deployed_spec(model: Source | StrPath, precision: str) -> ModelSpec:
+def deployed_spec(model: Source | StrPath, exporting: ExportOptions) -> ModelSpec:
     """What the ONNX file is, or will be."""
     if isinstance(model, Source):
-        return model.spec.replace(precision=precision)
+        return exporting.foreseen(model)
     if is_engine(model):
         raise InputError(f"{model} is an engine already. Give its ONNX file, or check it with `rpnkit verify`.")
     return read_spec(model)
@@ -111,26 +123,30 @@ def deployed_spec(model: Source | StrPath, precision: str) -> ModelSpec:
 
 def make_plan(model: Source | StrPath, reference: Reference, folder: Path, options: DeployOptions) -> Plan:
     """Nothing is run, and no data is read."""
-    spec, gpu = deployed_spec(model, options.precision), gpu_index(ONNX, options.device)
+    spec, gpu = deployed_spec(model, options.exporting), gpu_index(ONNX, options.device)
     check_available(gpu)
     if isinstance(model, Source):
         require("onnxscript", "export", "Exporting")
-    flattened = options.inline if isinstance(model, Source) else not read_proto(model).functions
+    flattened = options.exporting.inline if isinstance(model, Source) else not read_proto(model).functions
     if flattened and options.save_onnx:
         raise InputError("--save-onnx cannot lower a flattened file. Export it without --inline.")
-    blocked = obstacles(spec, options.engines.lowering, flattened)
+    blocked = obstacles(spec, options.engines.lowering, flattened, gpu)
     baseline = None if options.baseline is None else Baseline.read(options.baseline)
     plan = Plan(options, spec, folder, gpu, blocked, why_no_gpu(gpu or 0), baseline)
     if options.require_tensorrt and not plan.runs_engines:
         reason = plan.no_gpu if plan.builds_engines else next(iter(blocked.values()))
         raise RequirementError(f"--require tensorrt was given, but no engine can be verified here. {reason}")
-    if plan.builds_engines or options.save_onnx or options.engines != EngineOptions():
+    wants_engines = plan.builds_engines or options.save_onnx or options.engines != EngineOptions()
+    if wants_engines and not options.engines.lacks_size(spec):
         options.engines.profile(spec)
-    if plan.runs_engines:
-        plan.batch_sizes(ENGINE)
     given = None if isinstance(model, Source) else Path(model)
-    inputs = [given, options.baseline, options.annotations, *options.protected, *reference.files]
-    check_outputs(_outputs(plan, given), [*inputs, *_annotated_photos(spec, reference, options)])
+    inputs = [given, options.baseline, *options.protected, *reference.files, *options.exporting.calibration_files()]
+    if benchmark := options.benchmark:
+        benchmark.match(spec, reference.source.spec if reference.source else None)
+        inputs += benchmark.files
+        if baseline:
+            baseline.check_annotations(benchmark.annotations)
+    check_outputs(_outputs(plan, given), inputs)
     return plan
 
 
@@ -142,14 +158,3 @@ def _outputs(plan: Plan, given: Path | None) -> list[Path | None]:
     dumped = options.dump and options.dump / "any.safetensors"
     reports = [*plan.reports(homes[0]), *(set(plan.reports(homes[1])) - {options.json, options.html})]
     return [*written, *reports, options.save_onnx, options.save_reference, options.timing_cache, dumped]
-
-
-def _annotated_photos(spec: ModelSpec, reference: Reference, options: DeployOptions) -> list[Path]:
-    if options.annotations is None:
-        return []
-    if options.images is None:
-        recipe_of(spec)
-        raise InputError("--annotations needs --images DIR, the folder that its file names start from.")
-    theirs = reference.source.spec if reference.source else None
-    _, photos, _ = check_inputs(spec, theirs, options.images, options.annotations, options.max_drop)
-    return [Path(str(photo.path)) for photo in photos]

@@ -11,8 +11,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from rpnkit.errors import InputError
-from rpnkit.evaluate.accuracy.annotations import Annotations, coco_mask, match_classes, read_annotations
+from rpnkit.evaluate.accuracy.annotations import Annotations, match_classes, read_annotations
+from rpnkit.evaluate.accuracy.findings import Accuracy, drop_verdict, find_drops
+from rpnkit.evaluate.accuracy.resampling import photo_weights
 from rpnkit.evaluate.accuracy.scores import detection_scores, proposal_scores
+from rpnkit.evaluate.accuracy.shapes import coco_mask, has_shape
 from rpnkit.spec import ModelSpec
 from support.cases import shared, small_detector, small_spec
 from support.models import exported, exported_detector
@@ -47,7 +50,7 @@ def pycocotools_result(data, rows, task, **params):
     truth = COCO()
     truth.dataset = copy.deepcopy(data)
     truth.createIndex()
-    kept = ("image_id", "category_id", "score", "bbox" if task == "bbox" else "segmentation")
+    kept = ("image_id", "category_id", "score", {"segm": "segmentation"}.get(task, task))
     evaluation = COCOeval(truth, truth.loadRes([{key: row[key] for key in kept} for row in rows]), task)
     vars(evaluation.params).update(params)
     evaluation.evaluate()
@@ -56,29 +59,109 @@ def pycocotools_result(data, rows, task, **params):
     return evaluation.stats
 
 
-def scores(data, rows, masks=True):
-    return detection_scores(Annotations.from_dict(data), [(SIZE, part) for part in rows], [3, 17], masks)
+def with_keypoints(data, rows, count=17):
+    """Points on each box's diagonal. Some are not labelled, and some objects have none."""
+    for entry in [*data["annotations"], *(row for part in rows for row in part)]:
+        x, y, w, h = entry["bbox"]
+        shown = [2 * (entry.get("id", 1) % 7 > 0 and point % 5 > 0) for point in range(count)]
+        entry["keypoints"] = [v for n in range(count) for v in (x + w * n / count, y + h * n / count, shown[n])]
+        entry["num_keypoints"] = sum(map(bool, shown))
+    return data, rows
 
 
-def test_every_metric_equals_pycocotools():
-    data, rows = synthetic(12)
-    for task, metrics in scores(data, rows).items():
-        expected = pycocotools_result(data, [row for part in rows for row in part], task)
-        assert [-1 if value is None else value for value in metrics.values()] == pytest.approx(expected)
-        assert metrics["AP"] > 0.01
+def scores(data, rows, tasks=("bbox", "segm")):
+    photos = [(SIZE, part) for part in rows]
+    if tasks == ["proposals"]:
+        return proposal_scores(Annotations.from_dict(data), photos)
+    return detection_scores(Annotations.from_dict(data), photos, [3, 17], tasks)
+
+
+@pytest.mark.parametrize("task", ["bbox", "segm", "keypoints"])
+def test_every_metric_equals_pycocotools(task):
+    data, rows = with_keypoints(*synthetic(12))
+    metrics = getattr(scores(data, rows, [task]), task)
+    expected = pycocotools_result(data, [row for part in rows for row in part], task)
+    assert [-1 if value is None else value for value in metrics.values()] == pytest.approx(expected)
+    assert metrics["AP"] > 0.01
+
+
+def test_other_keypoints_than_coco_s_take_their_category_s_sigmas():
+    data, rows = with_keypoints(*synthetic(6), count=4)
+    sigmas = [0.02, 0.03, 0.2, 0.1]
+    data["categories"] = [category | {"sigmas": sigmas} for category in CATEGORIES]
+    flat = [row for part in rows for row in part]
+    expected = pycocotools_result(data, flat, "keypoints", kpt_oks_sigmas=np.array(sigmas))[0]
+    assert scores(data, rows, ["keypoints"]).keypoints["AP"] == pytest.approx(expected)
+    with pytest.raises(InputError, match="finds 17 keypoints, but the annotations have 4"):
+        scores(data, with_keypoints(*synthetic(6))[1], ["keypoints"])
 
 
 def test_recall_summed_over_chunks_equals_pycocotools():
     data, rows = synthetic(60)
     expected = pycocotools_result(data, [r for part in rows for r in part], "bbox", useCats=0, maxDets=[100, 300, 1000])
-    recall = proposal_scores(Annotations.from_dict(data), [(SIZE, part) for part in rows])["proposals"]
+    recall = scores(data, rows, ["proposals"]).proposals
     assert list(recall.values()) == pytest.approx(expected[6:9]) and recall["AR@100"] < recall["AR@300"]
 
 
 def test_a_model_that_finds_nothing_scores_zero():
-    data, rows = synthetic(5)
-    assert [metrics["AP"] for metrics in scores(data, [[] for _ in rows]).values()] == [0, 0]
-    assert proposal_scores(Annotations.from_dict(data), [(SIZE, [])] * 5)["proposals"]["AR@100"] == 0
+    data, nothing = synthetic(5)[0], [[]] * 5
+    assert scores(data, nothing).judged() == {"bbox AP": 0, "segm AP": 0}
+    assert scores(data, nothing, ["proposals"]).proposals["AR@100"] == 0
+
+
+@pytest.mark.parametrize("task", ["bbox", "segm", "keypoints", "proposals"])
+def test_a_resample_scores_as_its_photos_do_when_they_are_written_out(task):
+    data, rows = with_keypoints(*synthetic(8))
+    drawn = np.repeat(range(8), photo_weights([image["file_name"] for image in data["images"]])[1].astype(int))
+    images = [data["images"][photo] | {"id": key} for key, photo in enumerate(drawn)]
+    objects = [
+        entry | {"image_id": key}
+        for key, photo in enumerate(drawn)
+        for entry in data["annotations"]
+        if entry["image_id"] == data["images"][photo]["id"]
+    ]
+    written_out = scores(data | {"images": images, "annotations": objects}, [rows[photo] for photo in drawn], [task])
+    whole = scores(data, rows, [task])
+    for metric, value in whole.judged().items():
+        assert abs(move := whole.resampled[metric][0]) > 1e-3
+        assert value + move == pytest.approx(written_out.judged()[metric], abs=1e-5)
+
+
+def test_a_drop_fails_only_beyond_the_limit_and_the_noise():
+    data, rows = synthetic(24)
+    before = scores(data, rows, ["bbox"])
+
+    def judged(changed_photos, before=before, max_drop=0.001):
+        worse = [[row | {"score": row["score"] / 2} for row in part] for part in rows]
+        for photo in changed_photos:
+            worse[photo] = [row | {"bbox": [row["bbox"][0] + 9, *row["bbox"][1:]]} for row in worse[photo]]
+        (drop,) = find_drops(before, scores(data, worse, ["bbox"]), max_drop)
+        return drop.status, drop_verdict([drop], "the reference", 24, max_drop)
+
+    assert judged([]) == ("holds", "Accuracy held against the reference (--max-drop is 0.001).")
+    assert judged(range(24))[0] == "fell" and judged(range(24), max_drop=0.5)[0] == "holds"
+    status, verdict = judged([3])
+    assert status == "too few photos" and "too few photos (24) to tell whether" in verdict
+    assert judged([], Accuracy(bbox={"AP": 2 * before.bbox["AP"]}))[0] == "fell"  # as a report of format 1 has it
+
+
+def test_the_order_of_the_photos_changes_neither_the_resamples_nor_the_digest():
+    data, rows = synthetic(8)
+    turned = data | {"images": data["images"][::-1], "annotations": data["annotations"][::-1]}
+    assert scores(turned, rows[::-1], ["bbox"]).resampled == scores(data, rows, ["bbox"]).resampled
+    digests = [
+        Annotations.from_dict(d).digest() for d in (data, turned, data | {"annotations": data["annotations"][1:]})
+    ]
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize("polygon", [[[0, 0], [4, 0], [4, 3]], [[[0, 0], [4, 0], [4, 3]]], [0, 0, 4, 0, 4, 3]])
+def test_a_polygon_is_read_as_pairs_too(polygon):
+    assert coco_mask(polygon, 5, 5) == [[0, 0, 4, 0, 4, 3]]
+
+
+def test_null_counts_are_no_mask():
+    assert not has_shape({"size": [2, 3], "counts": None}) and coco_mask({"size": [2, 3], "counts": None}, 2, 3) is None
 
 
 def test_annotations_as_tools_save_them_score_the_same(tmp_path):
@@ -110,7 +193,16 @@ def test_wrong_annotations_are_named(tmp_path, change, message):
 
 
 @pytest.mark.parametrize(
-    "mask", [{"size": [3, 2], "counts": [6]}, {"size": [2, 3], "counts": [5]}, [[0, 0, 1e12, 0, 0, 1]], [["x"]], 7]
+    "mask",
+    [
+        {"size": [3, 2], "counts": [6]},
+        {"size": [2, 3], "counts": 6},
+        {"size": [2, 3], "counts": [5]},
+        [[0, 0, 1e12, 0, 0, 1]],
+        [["x"]],
+        7,
+        "0011",
+    ],
 )
 def test_a_mask_that_the_evaluator_could_not_take_is_refused(mask):
     with pytest.raises(InputError):

@@ -94,4 +94,4 @@ def test_a_loop_s_body_is_not_counted_twice():
         event("Conv", 61, 7),
         event("model_run", 60, 9, "Session"),
     ]
-    assert split_by_stage(events) == [{"networks": 10, "SuppressLevels": 30}, {"networks": 7}]
+    assert split_by_stage(events, ["SuppressLevels"]) == [{"networks": 10, "SuppressLevels": 30}, {"networks": 7}]

@@ -155,7 +155,7 @@ def gate_verdict(comparisons: list[Comparison]) -> str:
     if noisy := next((comparison for comparison in comparisons if comparison.too_noisy), None):
         return (
             f"The timings are too noisy to tell whether {noisy.model} is slower than the baseline at batch "
-            f"{noisy.batch}: noise widens the limit from {figure(noisy.baseline_ms)} ms to {figure(noisy.limit_ms)} ms. "
+            f"{noisy.batch}: noise takes the limit from {figure(noisy.baseline_ms)} ms to {figure(noisy.limit_ms)} ms. "
             "Time both again on a quiet machine, or with more --seconds."
         )
     return "Nothing is slower than the baseline beyond the measured noise."

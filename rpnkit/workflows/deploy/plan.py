@@ -78,7 +78,7 @@ class Plan:
         return self.options.timing.sizes_for(self.options.engines.profile(self.spec) if is_engine(model) else None)
 
     def verified_batch_sizes(self, model: StrPath) -> list[int]:
-        """Those that are timed, and those that an engine will serve. The ONNX file stands in for one that cannot run."""
+        """Those that are timed, or that an engine will serve. The ONNX file stands in for one that cannot run."""
         sizes = set(self.batch_sizes(model))
         if is_engine(model) or (self.builds_engines and not self.runs_engines):
             low, high = batch_range(self.options.engines.profile(self.spec))

@@ -79,6 +79,8 @@ def test_the_version_is_printed_and_a_wrong_option_exits_2():
 def test_the_manual_has_every_option_of_every_command(name):
     manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
     (synopsis,) = re.findall(rf"^rpnkit {name} .*(?:\n {{4}}.*)*", manual, re.MULTILINE)
+    for group, members in re.findall(r"^([A-Z]+-OPTIONS): (.*(?:\n {4}.*)*)", manual, re.MULTILINE):
+        synopsis = synopsis.replace(group, members)
     spellings = [p.opts for p in COMMANDS[name].params if p.param_type_name == "option"]
     assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", synopsis)) == {min(opts, key=len) for opts in spellings}
     assert [opts for opts in spellings if f"`{min(opts, key=len)}" not in manual] == []

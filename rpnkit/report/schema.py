@@ -14,7 +14,7 @@ from rpnkit.evaluate.parity.findings import Parity
 from rpnkit.evaluate.progress import Step
 from rpnkit.evaluate.speed.latency import Timing
 from rpnkit.evaluate.speed.workload import Workload
-from rpnkit.files import StrPath, write_files
+from rpnkit.files import StrPath
 from rpnkit.report.environment import Environment, describe_environment
 from rpnkit.runtime import Model
 from rpnkit.runtime.model import gpu_index
@@ -80,11 +80,6 @@ class Report(Record):
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
 
-    def to_html(self) -> bytes:
-        from rpnkit.report.html import render
-
-        return render(self).encode(errors="backslashreplace")  # a file's name need not be Unicode
-
 
 def verify_report(path: StrPath, model: Model, parity: Parity, command: Sequence[str] = ()) -> Report:
     """The report of `model`, which was loaded from `path` and verified."""
@@ -97,9 +92,3 @@ def verify_report(path: StrPath, model: Model, parity: Parity, command: Sequence
         environment=describe_environment(gpu_index(path, model.device)),
         command=list(command),
     )
-
-
-def write_report(report: Report, json_path: StrPath | None = None, html_path: StrPath | None = None) -> None:
-    """Write either form or both. If one fails, neither old file is replaced."""
-    forms = ((json_path, report.to_json), (html_path, report.to_html))
-    write_files({path: render() for path, render in forms if path is not None})

@@ -17,8 +17,9 @@ from rpnkit.frameworks import Source
 from rpnkit.plugins.profiles import Profile, make_profile, parse_size
 from rpnkit.report.baseline import Baseline, gate_verdict
 from rpnkit.report.environment import describe_environment
-from rpnkit.report.schema import ModelReport, Report, Step, write_report
+from rpnkit.report.schema import ModelReport, Report, Step
 from rpnkit.report.text import latency_sentence
+from rpnkit.report.writing import write_report
 from rpnkit.runtime import load, read_spec
 from rpnkit.runtime.formats.sidecar import is_engine, read_sidecar, sidecar_path
 from rpnkit.runtime.model import gpu_index

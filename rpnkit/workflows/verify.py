@@ -13,7 +13,8 @@ from rpnkit.evaluate.parity import references, verification
 from rpnkit.evaluate.progress import Progress, Silent
 from rpnkit.files import StrPath, check_outputs
 from rpnkit.frameworks import load_source
-from rpnkit.report.schema import Report, verify_report, write_report
+from rpnkit.report.schema import Report, verify_report
+from rpnkit.report.writing import write_report
 from rpnkit.runtime import load
 from rpnkit.runtime.formats.sidecar import sidecar_path
 

@@ -99,7 +99,7 @@ def test_a_saved_reference_is_deployed_against_with_no_pytorch(exports):
 
 def test_an_engine_of_another_model_never_stays(exports):
     Path("out").mkdir()
-    fake_gpu.write_engine("toy.onnx", Path("out/model.plan"), "plain")
+    fake_gpu.write_engine(Path("toy.onnx"), Path("out/model.plan"), "plain")
     assert "model.plan was removed" in deploy("rpn.onnx").out
     assert not list(Path("out").glob("model.plan*"))
 
@@ -107,7 +107,7 @@ def test_an_engine_of_another_model_never_stays(exports):
 @pytest.mark.parametrize(("in_place", "records_hash", "stays"), [(0, 1, True), (1, 0, True), (0, 0, False)])
 def test_an_earlier_engine_of_the_same_model_stays(exports, in_place, records_hash, stays):
     Path("out").mkdir()
-    sidecar = fake_gpu.write_engine("rpn.onnx", Path("out/model.plan"), "plain")
+    sidecar = fake_gpu.write_engine(Path("rpn.onnx"), Path("out/model.plan"), "plain")
     sidecar = sidecar.replace(onnx_sha256=sha256("rpn.onnx") if records_hash else None)
     Path("out/model.plan.json").write_text(sidecar.model_dump_json())
     assert deploy(shutil.copy("rpn.onnx", "out/model.onnx") if in_place else "rpn.onnx").status == 0
@@ -122,7 +122,7 @@ def test_a_full_temporary_folder_is_an_error_and_changes_nothing(monkeypatch, wh
     if not any(map(find_spec, NO_TENSORRT)):
         missing("needs tensorrt or tensorrt-rtx")
     Path("out").mkdir()
-    fake_gpu.write_engine(shutil.copy("toy.onnx", "out/model.onnx"), Path("out/model.plan"), "plain")
+    fake_gpu.write_engine(Path("toy.onnx").rename("out/model.onnx"), Path("out/model.plan"), "plain")
     before = contents(".")
     monkeypatch.setattr(f"rpnkit.{where}", "/dev/full" if where.endswith("JOB") else full)
     assert_refused(deploy("rpn.onnx"), "TMPDIR")

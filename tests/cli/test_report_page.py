@@ -14,6 +14,7 @@ import pytest
 from rpnkit.evaluate.accuracy.findings import AccuracyReport
 from rpnkit.evaluate.parity.findings import Difference
 from rpnkit.report.schema import Report
+from rpnkit.report.writing import to_html
 from support.cases import ROOT, missing
 from tests.cli.running import rpnkit
 from tests.cli.small import QUICK, fill_folder
@@ -52,11 +53,13 @@ def look_at(page, folder):
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     """The command line and the report of a run that passes, and of one that fails, on awkwardly named files."""
-    found, to_html = {}, Report.to_html
+    found = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("reports"))
         patch.setattr("rpnkit.plugins.toolkit.find_spec", lambda name: None)
-        patch.setattr(Report, "to_html", lambda report: found.setdefault(report.passed, report) and to_html(report))
+        patch.setattr(
+            "rpnkit.report.writing.to_html", lambda report: found.setdefault(report.passed, report) and to_html(report)
+        )
         fill_folder()
         data = Path("heads.npz").rename(f"{AWKWARD}.npz")
         command = ["deploy", "rpn.onnx", "--data", data, "-o", AWKWARD, *QUICK, "--batch-size", 2]
@@ -72,7 +75,7 @@ def assert_plain_and_fitting(view):
 
 def test_a_passing_page_has_every_part_in_order_and_keeps_names_as_text(reports, tmp_path):
     command, report, _ = reports
-    for view in look_at(report.to_html().decode(), tmp_path):
+    for view in look_at(to_html(report).decode(), tmp_path):
         assert_plain_and_fitting(view)
         assert view["sections"] == [
             *("verdict", "parity", "pictures", "latency", "time-by-stage", "throughput", "accuracy"),
@@ -96,7 +99,7 @@ def test_a_failing_page_marks_the_mismatches_and_shows_a_detector_s_parts(report
         {"bbox": {"AP": 0.25, "APs": None}, "reference": {"bbox": {"AP": 0.5}}, "images": 3, "max_drop": 0.001}
     )
     changed = {"models": [model.model_copy(update={"spec": spec, "parity": parity})], "accuracy": accuracy}
-    for view in look_at(report.model_copy(update=changed).to_html().decode(), tmp_path):
+    for view in look_at(to_html(report.model_copy(update=changed)).decode(), tmp_path):
         assert_plain_and_fitting(view)
         text = view["text"]
         assert view["title"].startswith("Failed") and view["drawn"]["rect.mismatch"] > 1
@@ -112,7 +115,7 @@ def test_the_headline_has_the_conditions_of_a_pass_and_no_ratio_that_is_noise(re
         spec = model.spec.replace(checkpoint={"name": "best.pth", "sha256": "ab12"})
         models = [model.model_copy(update={"latency": [timing], "spec": spec})]
         report = reports[1].model_copy(update={"models": models, "pytorch": [theirs.replace(noise=0)]} | changes)
-        return re.search("<header.*</header>", report.to_html().decode(), re.S)[0]
+        return re.search("<header.*</header>", to_html(report).decode(), re.S)[0]
 
     assert "5.5\N{MULTIPLICATION SIGN}" in header(0.02) and "PyTorch&#39;s speed" not in header(1.14)
     assert "<h1>Passed</h1>" in header(0) and "best.pth, SHA-256 ab12" in header(0)
@@ -123,7 +126,7 @@ def test_the_headline_has_the_conditions_of_a_pass_and_no_ratio_that_is_noise(re
 def test_a_report_of_format_1_opens_whole(name):
     stored = json.loads((ROOT / f"tests/data/format_1/{name}_report.json").read_text())
     report = Report.from_dict(stored)
-    assert (report.format_version, report.verdict) == (1, stored["verdict"]) and b"<h1>Passed" in report.to_html()
+    assert (report.format_version, report.verdict) == (1, stored["verdict"]) and b"<h1>Passed" in to_html(report)
     assert report.models[0].latency[0].samples_ms == stored["models"][0]["latency"][0]["samples_ms"]
 
 

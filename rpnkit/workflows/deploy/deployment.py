@@ -24,6 +24,7 @@ from rpnkit.report.baseline import gate_verdict
 from rpnkit.report.description import assumptions, export_summary
 from rpnkit.report.schema import Comparison, ModelReport, Report
 from rpnkit.report.text import accuracy_sentence, latency_sentence, plural, step_line
+from rpnkit.report.writing import report_files
 from rpnkit.runtime import load, read_spec
 from rpnkit.runtime.formats.sidecar import is_built_from, is_engine, read_sidecar, sidecar_path
 from rpnkit.workflows.deploy.engines import choose
@@ -129,7 +130,7 @@ class _Job:
         # A failure does not overwrite an earlier deployment's reports.
         json, html = plan.reports(home if (plan.folder / ONNX).exists() else plan.folder)
         changed = {target: source for target, source in files.items() if resolved(target) != resolved(source)}
-        contents: dict[Any, Any] = {json: report.to_json(), html: report.to_html(), **changed}
+        contents: dict[Any, Any] = {**report_files(report, json, html), **changed}
         write_files(contents, stale)  # the last first, so a report never comes before its models
         self.progress.say(f"Wrote {', '.join(map(str, [*changed, json, html]))}.")
         if failures == [_NO_ENGINE]:

@@ -33,6 +33,7 @@ _NOT_FOLLOWED = (
     "Look there for a patched function, a hook, randomness, or code that treats a size or a tensor's value as a "
     "Python number, which tracing cannot follow."
 )
+_TOO_NARROW = "float16 may be too coarse or too narrow for this network. Export it with --precision fp32."
 _WITHOUT_END_TO_END = "Export it without --end-to-end."
 
 
@@ -55,7 +56,7 @@ def check_file(contents: Sequence[bytes], source: Source, spec: ModelSpec, condi
             small_size = (max(_SMALL_SIZE[0], least), max(_SMALL_SIZE[1], least))
             valid_sizes = search.run(small_size, trials.passes)
     except WrongAtEverySize as error:
-        _refuse(trials.faults[error.args[0]], _NOT_FOLLOWED)
+        _refuse(trials.faults[error.args[0]], _TOO_NARROW if spec.precision == "fp16" else _NOT_FOLLOWED)
     if valid_sizes and not all(valid_sizes.admits(*size) for size in ordinary_sizes(spec)):
         _refuse(
             f"tracing fixed a size, so it would be right only for padded sizes {valid_sizes}, which leaves out "

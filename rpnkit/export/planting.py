@@ -52,6 +52,8 @@ class PlantedFile:
         for name, counts in row_counts(recording.spec).items():
             if name in parts:
                 parts[name] = [rows[:count] for rows, count in zip(parts[name], outputs[counts], strict=False)]
+        # A feature map that no head reads is not in the file.
+        parts = {name: maps for name, maps in recording.tensors.items() if name.startswith("features_")} | parts
         if wrong := [name for name in recording.tensors if len(parts[name]) != len(recording.tensors[name])]:
             raise RunFailed(f"{wrong[0]} has a batch of {len(parts[wrong[0]])}")
         return parts
@@ -77,7 +79,12 @@ def _cut_for_planting(content: bytes, recording: Recording, shown: Sequence[str]
     for name in planted:
         shape = [None] * (recording.planted[name][0].ndim + 1)
         graph.input.append(onnx.helper.make_tensor_value_info(_PLANTED + name, onnx.TensorProto.FLOAT, shape))
+    written = {name for node in graph.node for name in node.output}
     for name in sorted(set(shown) - given - {value.name for value in graph.output}):
+        if name not in written and f"{name}_fp16" in written:  # only other half-precision layers read it
+            graph.node.append(onnx.helper.make_node("Cast", [f"{name}_fp16"], [name], to=onnx.TensorProto.FLOAT))
+        elif name not in written and name.startswith("features_"):
+            continue
         graph.output.add(name=name)
     return model.SerializeToString()
 

@@ -2,14 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
-
-from rpnkit.errors import InputError
-
-if TYPE_CHECKING:
-    from rpnkit.frameworks import Source
 
 SOURCE_HELP = "A spec or config file, torchvision:NAME, or FILE.py:function / module:function returning a model."
 
@@ -87,31 +82,3 @@ def parsed(overrides: Sequence[str] | None) -> dict[str, Any] | None:
     from rpnkit.spec.configs import parse_overrides
 
     return parse_overrides(list(overrides))
-
-
-def source_files(source: str | None, weights: Path | None, class_names: Path | None) -> list[str | Path | None]:
-    """The files that a source is read from, which no output may overwrite."""
-    return [source, source and source.rpartition(":")[0], weights, class_names]
-
-
-def open_source(
-    source: str,
-    weights: Path | None,
-    overrides: Sequence[str] | None,
-    class_names: Path | None,
-    proposals_only: bool = False,
-    random_weights: bool = False,
-) -> "Source":
-    """Load SOURCE with its options."""
-    from rpnkit.frameworks import load_source
-    from rpnkit.spec.configs import parse_overrides
-
-    return load_source(
-        source, weights, parse_overrides(list(overrides or ())), class_names, proposals_only, random_weights
-    )
-
-
-def refuse_unused(reason: str, options: dict[str, object]) -> None:
-    """Raise if one of `options`, by its name on the command line, was given where it would have no effect."""
-    if given := [name for name, value in options.items() if value]:
-        raise InputError(f"{' and '.join(given)} cannot be used {reason}.")

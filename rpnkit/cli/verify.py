@@ -1,17 +1,12 @@
 """`rpnkit verify`."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from rpnkit.cli import console, options
-
-if TYPE_CHECKING:
-    from rpnkit.evaluate.parity import references
-    from rpnkit.spec import ModelSpec
 
 Reference = Annotated[
     str | None,
@@ -68,25 +63,3 @@ def verify(
     )
     if not report.passed:
         raise typer.Exit(1)
-
-
-def open_reference(
-    spec: "ModelSpec",
-    data: Sequence[Path] | None,
-    reference: str | None,
-    weights: Path | None,
-    overrides: Sequence[str] | None,
-    class_names: Path | None,
-) -> "references.Reference":
-    """What a model of `spec` is compared with, from `--data`, `--reference` and the source's options."""
-    from rpnkit.evaluate.parity import references
-
-    if reference is None or references.is_saved_reference(reference):
-        given: dict[str, object] = {"--weights": weights, "--set": overrides, "--class-names": class_names}
-        options.refuse_unused("without --reference SOURCE", given)
-    return references.open_reference(
-        spec,
-        data or (),
-        reference,
-        lambda: options.open_source(str(reference), weights, overrides, class_names, spec.kind != "detector"),
-    )

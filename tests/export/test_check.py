@@ -8,11 +8,12 @@ from torchvision.models.detection.roi_heads import RoIHeads
 import rpnkit
 from rpnkit import runtime
 from rpnkit.errors import InputError
-from rpnkit.export import to_onnx, writer
+from rpnkit.export import Proposals, to_onnx, writer
+from rpnkit.export.networks import as_source
 from rpnkit.frameworks import load_source
 from support import field_models, seeded
 from support.cases import small_spec
-from support.comparing import assert_match, from_runtime
+from support.comparing import assert_match, from_runtime, through_the_reference
 from support.field_models import detector, stem
 from support.tiny import predict
 
@@ -132,6 +133,24 @@ def test_another_recipe_for_a_frameworks_model_is_refused(tmp_path):
         to_onnx(model, tmp_path / "model.onnx", preprocess=recipe)
 
 
+class OwnNetwork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proposals, self.head = Proposals(small_spec()), nn.Conv2d(3, 1, 1)
+
+
+def test_a_recipe_for_your_own_network_is_used():
+    recipe = load_source(detector(stem())).spec.preprocess
+    assert as_source(OwnNetwork(), False, recipe).spec.preprocess == recipe
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_backbone_is_read_as_the_module_that_it_wraps():
+    model, truth = detector(stem()), predict(detector(stem()), PHOTOS[:1])
+    model.backbone = torch.compile(model.backbone, backend="eager")
+    assert_match([through_the_reference(load_source(model), PHOTOS[0])], truth, pixels=0.01)
+
+
 def test_accelerate_keeps_a_subclass_with_its_own_train():
     model = detector(stem())
 
@@ -158,19 +177,12 @@ class FilteringHeads(RoIHeads):
         return [{key: rows[found["scores"] > 0] for key, rows in found.items()} for found in detections], losses
 
 
-def other_loss(model):
+@pytest.mark.slow
+def test_harmless_changes_are_accepted(tmp_path):
+    model = detector(stem())
     model.roi_heads.__class__ = FocalHeads
-
-
-def transform_switched_off(model):
     model.transform.resize = lambda image, target=None: (image, target)
     model.transform.normalize = lambda image: image
-
-
-@pytest.mark.parametrize("change", [other_loss, pytest.param(transform_switched_off, marks=pytest.mark.slow)])
-def test_a_harmless_change_is_accepted(change, tmp_path):
-    model = detector(stem())
-    change(model)
     assert_match(predict(rpnkit.accelerate(model), PHOTOS), predict(model, PHOTOS), pixels=0.01)
     assert_exports_its_own_boxes(model, tmp_path / "model.onnx")
 

@@ -95,6 +95,14 @@ def test_a_failed_download_says_where_the_file_belongs(cache):
         load_source(f"torchvision:{RESNET}", "DEFAULT")
 
 
+def test_a_model_that_was_fine_tuned_from_the_cached_coco_weights_needs_their_eps(cache):
+    name, (first, other) = "roi_heads.box_head.fc7.weight", torch.randn(2, 64, 64, generator=torch.Generator())
+    torch.save({name: first}, cache)
+    require_as_stated(RESNET, Checkpoint("unrelated.pth", {name: other}), ASSUMED)
+    with pytest.raises(InputError, match=r"its descent from \w+.COCO_V1 gives norm_eps 0.*--set norm_eps=0"):
+        require_as_stated(RESNET, Checkpoint("tuned.pth", {name: first + other / 2}), ASSUMED)
+
+
 @pytest.mark.slow
 def test_torchvisions_own_weights_get_its_own_eps_and_class_names(cache, tmp_path, monkeypatch):
     def eps_of(model):

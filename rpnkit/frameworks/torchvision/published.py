@@ -9,10 +9,12 @@ from torchvision.models import get_model_weights
 from rpnkit.errors import RequirementError
 from rpnkit.files import StrPath
 from rpnkit.frameworks.live.refusals import describe_error
-from rpnkit.frameworks.loading.checkpoints import Checkpoint
+from rpnkit.frameworks.loading.checkpoints import Checkpoint, read_checkpoint
 
 # On loading their COCO_V1 weights, torchvision sets these models' norms to an eps of 0.
 _TRAINED_WITH_NO_EPS = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn")
+_LARGE_LAYER = "roi_heads.box_head.fc7.weight"
+_RELATED = 0.3  # a million weights that started at random have a cosine of about 0.001
 
 
 def named_weights(name: str, text: object) -> Any:
@@ -48,6 +50,19 @@ def recognise(name: str, checkpoint: Checkpoint) -> tuple[Any, bool]:
         if path.name == cached.name:
             return weights, False
     return None, False
+
+
+def ancestor_in_cache(name: str, checkpoint: Checkpoint) -> Any:
+    """The published weights that `checkpoint` was fine-tuned from, if they change a setting and are in the cache."""
+    ours = checkpoint.tensors.get(_LARGE_LAYER)
+    for weights in get_model_weights(name):
+        if ours is not None and settings_of(name, weights) and _cached(weights).is_file():
+            theirs = read_checkpoint(_cached(weights)).tensors.get(_LARGE_LAYER)
+            if theirs is not None and theirs.shape == ours.shape:
+                likeness = torch.cosine_similarity(ours.flatten().float(), theirs.flatten().float(), dim=0)
+                if likeness > _RELATED:
+                    return weights
+    return None
 
 
 def settings_of(name: str, weights: Any) -> dict[str, Any]:

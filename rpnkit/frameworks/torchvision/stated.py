@@ -12,7 +12,7 @@ from rpnkit.errors import InputError
 from rpnkit.frameworks.loading.checkpoints import Checkpoint
 from rpnkit.frameworks.loading.unpickling import Foreign
 from rpnkit.frameworks.loading.weight_sets import sections
-from rpnkit.frameworks.torchvision.published import named_weights, settings_of
+from rpnkit.frameworks.torchvision.published import ancestor_in_cache, named_weights, settings_of
 
 _OTHER_NAMES = {
     "score_thresh": "box_score_thresh",
@@ -44,6 +44,8 @@ def require_as_stated(name: str, checkpoint: Checkpoint, assumed: Mapping[str, A
 
 def _stated(name: str, checkpoint: Checkpoint) -> Iterator[tuple[str, str, Any]]:
     """(place, key, value) for every number or list of numbers, and for what the first weights imply."""
+    ancestor = ancestor_in_cache(name, checkpoint)
+    yield from ((f"its descent from {ancestor}", *setting) for setting in settings_of(name, ancestor).items())
     for path, section in sections(checkpoint.beside):
         for key, stored in section.items():
             if not isinstance(key, str) or "." in key:  # a weight

@@ -4,6 +4,7 @@ import _thread
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP")
 _SECONDS_BETWEEN_TRIES = 0.2
+_SECONDS_TO_CLEAN_UP = 20  # after this, cleaning up is interrupted too
 
 
 @dataclass
 class _State:
     received: int | None = None
+    deadline: float = 0.0
     held: bool = False
 
 
@@ -36,9 +39,10 @@ def stop_on_signals() -> Iterator[None]:
 
     def handle(number: int, frame: object) -> None:
         if _state.received is None:
-            _state.received = number
+            _state.received, _state.deadline = number, time.monotonic() + _SECONDS_TO_CLEAN_UP
             threading.Thread(target=repeat, args=[number], daemon=True).start()
-        if not (_state.held or ended.is_set() or _is_unwinding()):
+        cleaning_up = _is_unwinding() and time.monotonic() < _state.deadline
+        if not (_state.held or ended.is_set() or cleaning_up):
             raise KeyboardInterrupt
 
     def hide_interrupts(unraisable: Any) -> None:

@@ -12,6 +12,7 @@ from unicodedata import normalize
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from rpnkit.errors import InputError
+from rpnkit.evaluate.accuracy.shapes import coco_keypoints, labelled_count
 from rpnkit.files import StrPath
 from rpnkit.spec import ModelSpec, limits
 from rpnkit.spec.record import Positive, Record
@@ -23,12 +24,6 @@ _Id = Annotated[str, BeforeValidator(lambda v: str(int(v)) if isinstance(v, floa
 # How far annotators' marks stray for each of COCO's 17 keypoints, as a share of the person's size.
 COCO_SIGMAS = (0.026, *(sigma for sigma in (0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089) for _ in "LR"))
 MEAN_SIGMA = round(sum(COCO_SIGMAS) / len(COCO_SIGMAS), 3)
-
-
-def _flattened(points: Any) -> Any:
-    if isinstance(points, list) and all(isinstance(point, list) and len(point) == 3 for point in points):
-        return [value for point in points for value in point]
-    return points
 
 
 class _Entry(Record):
@@ -44,7 +39,7 @@ class Image(_Entry):
 
 class _Category(_Entry):
     id: int
-    name: str = ""
+    name: Annotated[str, BeforeValidator(lambda name: "" if name is None else name)] = ""
     sigmas: tuple[Positive, ...] | None = None
 
 
@@ -55,11 +50,7 @@ class AnnotatedObject(_Entry):
     area: Annotated[float, Field(allow_inf_nan=False)] | None = None
     iscrowd: bool | None = None
     segmentation: Any = None
-    keypoints: Annotated[list[_Coordinate] | None, BeforeValidator(_flattened)] = None  # x, y and visibility of each
-
-    @property
-    def labelled_keypoints(self) -> int:
-        return sum(visibility > 0 for visibility in (self.keypoints or [])[2::3])
+    keypoints: Any = None  # like the segmentation, it is checked only if it is scored
 
 
 class Annotations(_Entry):
@@ -78,11 +69,11 @@ class Annotations(_Entry):
 
     def sigmas_of(self, category: int) -> tuple[float, ...] | None:
         """OKS's constant for each keypoint of the category, or None if none of its objects has one labelled."""
-        objects = [entry for entry in self.annotations if entry.category_id == category and entry.keypoints]
-        if not any(entry.labelled_keypoints for entry in objects):
+        objects = [coco_keypoints(entry.keypoints) for entry in self.annotations if entry.category_id == category]
+        if not any(map(labelled_count, objects)):
             return None
         given = next(entry.sigmas for entry in self.categories if entry.id == category)
-        lengths = {len(entry.keypoints or ()) for entry in objects} | ({3 * len(given)} if given else set())
+        lengths = {len(points) for points in objects if points} | ({3 * len(given)} if given else set())
         count, remainder = divmod(max(lengths), 3)
         if len(lengths) > 1 or remainder:
             raise InputError(

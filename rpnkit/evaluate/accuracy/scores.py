@@ -14,7 +14,7 @@ from rpnkit.errors import InputError
 from rpnkit.evaluate.accuracy.annotations import AnnotatedObject, Annotations
 from rpnkit.evaluate.accuracy.findings import Accuracy
 from rpnkit.evaluate.accuracy.resampling import Matches, photo_weights
-from rpnkit.evaluate.accuracy.shapes import coco_mask
+from rpnkit.evaluate.accuracy.shapes import coco_keypoints, coco_mask, labelled_count
 from rpnkit.runtime.jobs.results import Row
 
 PhotoRows = tuple[tuple[int, int], list[Row]]  # a photo's height and width, and what was found in it
@@ -40,7 +40,7 @@ def detection_scores(
     a row's text, takes one category at a time.
     """
     texts: dict[int, list[str]] = {key: [] for key in {e.category_id for e in found.annotations} & set(categories)}
-    for image, truth, rows in _by_image(found, photos, "segm" in tasks):
+    for image, truth, rows in _by_image(found, photos, tasks):
         parts: dict[int, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
         for side, entries in enumerate((truth, rows)):
             for entry in entries:
@@ -67,7 +67,7 @@ def detection_scores(
 
 def proposal_scores(found: Annotations, photos: Iterable[PhotoRows]) -> Accuracy:
     """Average recall over IoU 0.5 to 0.95, whatever the class. It adds up over photos, so few are held at once."""
-    remaining, weights = _by_image(found, photos, masks=False), photo_weights([i.file_name for i in found.images])
+    remaining, weights = _by_image(found, photos, ()), photo_weights([i.file_name for i in found.images])
     recalled, objects = np.zeros((len(_PROPOSAL_COUNTS), len(weights))), np.zeros(len(weights))
     while chunk := list(islice(remaining, _PHOTOS_AT_ONCE)):
         images, *parts = _gather(chunk)
@@ -87,7 +87,9 @@ def _moves(values: NDArray[Any]) -> list[float]:
     return np.ma.filled(values[1:] - values[:1], 0).round(6).tolist()
 
 
-def _by_image(found: Annotations, photos: Iterable[PhotoRows], masks: bool) -> Iterator[tuple[Row, list, list]]:
+def _by_image(
+    found: Annotations, photos: Iterable[PhotoRows], tasks: Sequence[str]
+) -> Iterator[tuple[Row, list, list]]:
     """Each image, its objects and its rows, under new ids: the evaluator needs whole numbers, and mishandles 0."""
     objects = defaultdict(list)
     for number, entry in enumerate(found.annotations):
@@ -96,7 +98,10 @@ def _by_image(found: Annotations, photos: Iterable[PhotoRows], masks: bool) -> I
         truth = []
         for number, entry in objects[image.id]:
             truth.append(_truth(entry) | {"id": number + 1, "image_id": key})
-            if masks:
+            if "keypoints" in tasks:
+                points = coco_keypoints(entry.keypoints)
+                truth[-1] |= {"keypoints": points, "num_keypoints": labelled_count(points)}
+            if "segm" in tasks:
                 try:
                     shape = coco_mask(entry.segmentation, height, width)
                 except InputError as error:
@@ -111,8 +116,6 @@ def _truth(entry: AnnotatedObject) -> Row:
         "bbox": list(entry.bbox),
         "area": entry.area if entry.area and entry.area > 0 else entry.bbox[2] * entry.bbox[3],
         "iscrowd": int(bool(entry.iscrowd)),
-        "keypoints": entry.keypoints,
-        "num_keypoints": entry.labelled_keypoints,
     }
 
 

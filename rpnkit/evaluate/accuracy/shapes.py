@@ -1,7 +1,9 @@
-"""An annotated object's outline, in a form that the evaluator's native code can safely take."""
+"""An annotated object's outline and keypoints, in a form that the evaluator's native code can safely take."""
 
 import re
 from typing import Any
+
+import numpy as np
 
 from rpnkit.errors import InputError
 from rpnkit.spec import limits
@@ -27,6 +29,23 @@ def coco_mask(segmentation: Any, height: int, width: int) -> Any:
     if not all(len(p) % 2 == 0 and all(abs(value) <= 4 * limits.MAX_SIDE for value in p) for p in polygons):
         raise InputError("a polygon has an odd count of numbers, or one far outside the photo.")
     return [polygon for polygon in polygons if len(polygon) >= 6] or None  # fewer than three points enclose nothing
+
+
+def coco_keypoints(keypoints: Any) -> list[float]:
+    """x, y and a visibility for each, from that flat form or from triples. Empty if there are none."""
+    try:
+        values = np.array(keypoints or [], np.float64)
+    except (TypeError, ValueError, OverflowError):
+        values = np.array([np.nan])
+    if not np.isfinite(values).all() or values.shape[1:] not in ((), (3,)):
+        raise InputError(
+            f"The annotated keypoints {keypoints!r:.60} are not x, y and a visibility for each, as numbers."
+        )
+    return values.ravel().tolist()
+
+
+def labelled_count(keypoints: list[float]) -> int:
+    return sum(visibility > 0 for visibility in keypoints[2::3])
 
 
 def _flat_polygons(segmentation: Any) -> list[list[Any]]:

@@ -168,7 +168,9 @@ def test_annotations_as_tools_save_them_score_the_same(tmp_path):
     data, rows = synthetic(8)
     saved = copy.deepcopy(data)
     saved["images"] = [{"id": f"photo {image['id']}", "file_name": image["file_name"]} for image in data["images"]]
+    saved["categories"].append({"id": 0, "name": None})
     for entry in saved["annotations"]:
+        entry["keypoints"] = [None]
         del entry["area"]
         entry |= {"id": 0, "image_id": f"photo {entry['image_id']}", "category_id": str(entry["category_id"])}
         entry |= {"segmentation": entry["segmentation"][0], "iscrowd": bool(entry["iscrowd"]) or None}

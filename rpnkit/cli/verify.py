@@ -25,6 +25,7 @@ def verify(
     data: options.Data = None,
     reference: Reference = None,
     weights: options.Weights = None,
+    weights_key: options.WeightsKey = None,
     overrides: options.Overrides = None,
     class_names: options.ClassNames = None,
     bit_depth: options.BitDepth = None,
@@ -40,7 +41,6 @@ def verify(
     html_report: options.HtmlReport = None,
 ) -> None:
     """Check that a model returns its reference's boxes, and explain any that differ."""
-    from rpnkit.spec.configs import parse_overrides
     from rpnkit.workflows import verify as workflow
 
     report = workflow.verify(
@@ -48,7 +48,8 @@ def verify(
         data=data,
         reference=reference,
         weights=weights,
-        set=parse_overrides(overrides or []),
+        weights_key=weights_key,
+        set=options.parsed(overrides),
         class_names=class_names,
         bit_depth=bit_depth,
         save_reference=save_reference,

@@ -1,30 +1,29 @@
 """`verify`: check that a model returns its reference's boxes."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rpnkit.errors import InputError
 from rpnkit.evaluate.data.samples import Data
 from rpnkit.evaluate.parity import references, verification
 from rpnkit.evaluate.progress import Progress, Silent
 from rpnkit.files import StrPath, check_outputs
-from rpnkit.frameworks import load_source
 from rpnkit.report.schema import Report, verify_report
 from rpnkit.report.writing import write_report
 from rpnkit.runtime import load
 from rpnkit.runtime.formats.sidecar import sidecar_path
+from rpnkit.workflows.sources import SourceLike, SourceOptions, name_of
 
 
 def verify(
     model: StrPath,
     *,
     data: Data | None = None,
-    reference: Any = None,
+    reference: SourceLike | None = None,
     weights: StrPath | None = None,
+    weights_key: str | None = None,
     set: Mapping[str, Any] | None = None,
     class_names: StrPath | Sequence[str] | None = None,
     bit_depth: int | None = None,
@@ -46,20 +45,15 @@ def verify(
         batch_size: what to verify besides batches of one and two.
     """
     progress = progress or Silent()
-    name = os.fspath(reference) if isinstance(reference, str | os.PathLike) else None
-    if reference is not None and name is None:
-        name = f"the given {type(reference).__name__}"
-    elif name is None or references.is_saved_reference(name):
-        options = {"--weights": weights, "--set": set, "--class-names": class_names}
-        if given := [option for option, value in options.items() if value]:
-            raise InputError(f"{' and '.join(given)} cannot be used without --reference SOURCE.")
+    options = SourceOptions(weights, set, class_names, weights_key=weights_key)
+    name = None if reference is None else name_of(reference)
+    if name is None or references.is_saved_reference(name):
+        options.refuse("without --reference SOURCE")
     with load(model, device, threads) as loaded:
-        source = partial(load_source, reference, weights, set, class_names, loaded.spec.kind != "detector")
-        opened = references.open_reference(loaded.spec, data, name, source, bit_depth)
-        named = [os.fspath(path) for path in (reference, weights, class_names) if isinstance(path, str | os.PathLike)]
-        modules = [path.rpartition(":")[0] for path in named]  # of FILE.py:function
-        outputs = [save_reference, json, html, dump and Path(dump, "0")]
-        check_outputs(outputs, [model, sidecar_path(model), *named, *modules, *opened.files])
+        open_source = partial(options.open, reference, loaded.spec.kind != "detector", progress)
+        opened = references.open_reference(loaded.spec, data, name, open_source, bit_depth)
+        inputs = [model, sidecar_path(model), *options.files(reference), *opened.files]
+        check_outputs([save_reference, json, html, dump and Path(dump, "0")], inputs)
         if save_reference is not None:
             cases = progress.track(opened.cases, "Saving the reference", opened.count)
             opened = references.save_reference(replace(opened, cases=cases), save_reference)

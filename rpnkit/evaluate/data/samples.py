@@ -14,7 +14,8 @@ from rpnkit.evaluate.data.tensor_files import Array, open_tensors
 from rpnkit.files import StrPath
 from rpnkit.runtime.inputs import check_shapes
 from rpnkit.runtime.photos import find_photos, read_photo
-from rpnkit.runtime.preprocessing import check_image_size, recipe_of
+from rpnkit.runtime.pixels import checked_photo
+from rpnkit.runtime.preprocessing import check_image_size, recipe_of, resized_size
 from rpnkit.spec import ModelSpec, ProposalSpec, limits
 
 Data = StrPath | Array | Iterable[StrPath | Array]
@@ -44,7 +45,7 @@ class DataFile:
 
 @dataclass(frozen=True)
 class Sample:
-    """One file: an RGB `photo`, or else a batch of the model's `inputs`."""
+    """One file: a `photo` as the model takes it, or else a batch of the model's `inputs`."""
 
     name: str
     digest: str
@@ -54,6 +55,12 @@ class Sample:
     def inputs_of(self, image: int) -> dict[str, Array]:
         """That image's inputs, as a batch of one."""
         return {name: array[image : image + 1] for name, array in self.inputs.items()}
+
+    def scale(self, spec: ModelSpec) -> Array:
+        """How many of its pixels one of the network's is: down, then across."""
+        if self.photo is None:
+            return np.ones(2)
+        return np.divide(self.photo.shape[:2], resized_size(recipe_of(spec), self.photo.shape[:2]))
 
 
 def sha256(path: StrPath) -> str:
@@ -69,12 +76,10 @@ def find_data(data: Data, spec: ModelSpec, bit_depth: int | None = None) -> list
     items = as_items(data)
     arrays = [item for item in items if not isinstance(item, str | PathLike)]
     paths = [Path(item) for item in items if isinstance(item, str | PathLike)]
-    if arrays:
-        recipe_of(spec)
     files = _find_files(paths, spec, bit_depth) if paths or not arrays else []
     for position, array in enumerate(arrays):
         name = f"photo {position}"
-        files.append(DataFile(Path(name), name, pixels=_checked_photo(name, array)))
+        files.append(DataFile(Path(name), name, pixels=_checked_photo(spec, name, array)))
     return files
 
 
@@ -86,12 +91,8 @@ def as_items(data: Data | None) -> list[StrPath | Array]:
     return [data] if is_one else list(data)  # type: ignore[list-item, arg-type]
 
 
-def _checked_photo(name: str, given: Any) -> Array:
-    pixels = np.asarray(given)
-    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
-        raise InputError(
-            f"In the data, {name} is {pixels.dtype} {list(pixels.shape)}, but must be a path or RGB uint8 [H, W, 3]."
-        )
+def _checked_photo(spec: ModelSpec, name: str, given: Any) -> Array:
+    pixels = checked_photo(recipe_of(spec), given, f"In the data, {name}")
     check_image_size(f"In the data, {name}", *pixels.shape[:2])
     return np.ascontiguousarray(pixels)
 
@@ -130,7 +131,7 @@ def read_sample(file: DataFile, spec: ModelSpec) -> Sample:
     name = file.name.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
     if file.is_photo:
         recipe_of(spec)
-        photo = read_photo(file.path, file.bit_depth) if file.pixels is None else file.pixels
+        photo = read_photo(file.path, file.bit_depth, spec=spec) if file.pixels is None else file.pixels
         return Sample(name, file.digest, photo, {})
     with open_tensors(file.path, zipped=file.path.suffix.lower() == ".npz") as tensors:
         names = _wanted(tensors.names, spec)

@@ -42,14 +42,27 @@ def run_at_size(model: Model, examples: Sequence[Example], size: int) -> Iterato
     groups = [group[start : start + size] for group in by_shape.values() for start in range(0, len(group), size)]
     groups.sort(key=len, reverse=True)
     for group in groups if size <= 2 else groups[:_LARGE_BATCHES]:
-        batch = list(islice(cycle(group), size))
-        yield from zip(batch, run_batch(model, batch), strict=True)
+        results = run_batch(model, list(islice(cycle(group), size)))
+        for place, example in enumerate(group):
+            yield from ((example, found) for found in _distinct(results[place :: len(group)]))
     if size > 1 and len({(example.sample.digest, example.index) for example in groups[0]}) == 1:
         # Repeats would hide a fault that mixes two images, so the example also runs beside its mirror image.
         example = max(examples, key=lambda example: len(example.answer.rows))
         others = [_mirrored(example)] * (size - 1)
-        yield example, run_batch(model, [example, *others])[0]
-        yield example, run_batch(model, [*others, example])[-1]
+        results = [run_batch(model, [example, *others])[0], run_batch(model, [*others, example])[-1]]
+        yield from ((example, found) for found in _distinct(results))
+
+
+def _distinct(results: Sequence[Rows | str]) -> list[Rows | str]:
+    """One example's results without the repeats, which would count each of its differences again."""
+    first = results[0]
+
+    def repeats(found: Rows | str) -> bool:
+        if isinstance(first, str) or isinstance(found, str):
+            return found == first
+        return len(found) == len(first) and all(map(np.array_equal, found.arrays().values(), first.arrays().values()))
+
+    return [first, *(found for found in results[1:] if not repeats(found))]
 
 
 def _shape(spec: ModelSpec, example: Example) -> tuple[object, ...]:

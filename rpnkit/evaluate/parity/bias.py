@@ -7,7 +7,7 @@ import numpy as np
 
 from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.parity.findings import Tolerance
-from rpnkit.evaluate.parity.matching import Rows
+from rpnkit.evaluate.parity.matching import Rows, map_errors
 from rpnkit.evaluate.parity.tolerances import box_limits, score_limits
 
 # As a share of a single pair's limit. Rounded weights are the same for every box, so they leave a little bias.
@@ -57,5 +57,8 @@ def _signed_errors(expected: Rows, found: Rows, tolerance: Tolerance) -> dict[st
     }
     errors["the score"] = (found.scores - expected.scores, score_limits(expected.scores, tolerance))
     for name, maps in expected.extras.items():
-        errors[f"the {name}"] = ((found.extras[name] - maps).reshape(len(maps), -1).mean(1), tolerance.mask_mean)
+        errors[f"the {name}"] = (
+            map_errors(name, maps, found.extras[name]).reshape(len(maps), -1).mean(1),
+            tolerance.mask_mean,
+        )
     return errors

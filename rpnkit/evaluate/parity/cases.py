@@ -1,7 +1,7 @@
 """What a model is compared with: the user's data, and the reference's answer for each image."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rpnkit.errors import InputError
@@ -9,7 +9,6 @@ from rpnkit.evaluate.data.samples import Sample
 from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.parity.matching import Rows
 from rpnkit.evaluate.parity.near_misses import NearMisses
-from rpnkit.evaluate.parity.pasting import Outlines
 from rpnkit.evaluate.parity.replay import Candidates
 from rpnkit.evaluate.parity.tolerances import Rounding
 from rpnkit.frameworks.source import Source
@@ -22,7 +21,7 @@ class Answer:
 
     rows: Rows
     candidates: Candidates | None = None
-    outlines: Outlines | None = None  # of the masks, as the framework pasted them
+    decoded: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)  # extra outputs, by the framework's code
     near_misses: Callable[[], NearMisses] | None = None
 
 

@@ -7,7 +7,6 @@ step to the next, so a step that differs is at fault itself.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ from rpnkit.spec.steps import PER_LEVEL
 
 _GREY_LEVELS = 0.1  # resizers round their coordinates differently, by a few hundredths of a level
 _POOLING = 1e-3  # RoIAlign is float32 at every precision
+_FLOAT32 = 1e-5  # a few steps in exp, and in what follows from it
 _SELECTION = Tolerance(name="exact", box_px=2e-3, box_share=1e-6, score=1e-5, iou=1e-5)
 # What the report calls the standard steps. Steps of one title are told as one stage; any other goes by its name.
 _TITLES = {
@@ -42,6 +42,9 @@ _TITLES = {
     "mask_pooling": "mask RoIAlign",
     "mask_head": "masks",
     "pick_masks": "masks",
+    "keypoint_pooling": "keypoint RoIAlign",
+    "keypoint_head": "keypoints",
+    "pad_keypoints": "keypoints",
 }
 
 
@@ -74,7 +77,7 @@ class Diagnosis:
             checks.append(_check("network", self._own_network))
             steps = tuple(self.source.spec.steps_of("propose"))
         for step in steps:
-            checks.append(_check(_TITLES.get(step.name, step.name), partial(_CHECKS[step], self, step)))
+            checks.append(_check(_title(step), partial(_CHECKS[step], self, step)))
         return [check for check in checks if check is not None]
 
     def _resize(self) -> _Measured:
@@ -107,6 +110,10 @@ class Diagnosis:
         """A file may leave anything in the padding, which the next step does not read."""
         real_rows = len(self._next_inputs[step.inputs[0]])
         return self._rounded(self._run(step), np.s_[:, :real_rows])
+
+    def _arithmetic(self, step: Step) -> _Measured | None:
+        real_rows = int(self._next_inputs["proposal_counts"][0])
+        return self._compare(self._run(step), _FLOAT32, np.s_[:, :real_rows])
 
     def _picking(self, step: Step) -> _Measured | None:
         """From the file's own logits this is exact. A file of format 1 has none, so its head's rounding shows here."""
@@ -179,8 +186,7 @@ class Diagnosis:
     def _deployed_like(self, name: str, value: Any) -> Any:
         """The file's own tensor in place of the reference's `value`, without the padded rows that a file keeps."""
         if name in PER_LEVEL:
-            levels = takewhile(self.deployed.__contains__, (f"{name}_{level}" for level in count()))
-            return [self._tensor(level) for level in levels] or value
+            return [self._deployed_like(f"{name}_{level}", tensor) for level, tensor in enumerate(value)]
         return self._tensor(name)[: len(value)] if name in self.deployed else value
 
     def _by_role(self, step: Step, tensors: Mapping[str, Array]) -> dict[str, Array]:
@@ -199,10 +205,18 @@ _CHECKS: Backend[Callable[[Diagnosis, Step], _Measured | None]] = Backend(
         "propose": Diagnosis._proposals,
         "roi_align": Diagnosis._pooling,
         "pad_rows": Diagnosis._padding,
+        "refine_boxes": Diagnosis._arithmetic,
+        "class_scores": Diagnosis._arithmetic,
         "select_detections": Diagnosis._detections,
         "pick_class": Diagnosis._picking,
     },
 )
+
+
+def _title(step: Step) -> str:
+    """A cascade's later steps end in their number, and so do their titles."""
+    stem = step.name.rstrip("_0123456789")
+    return _TITLES.get(stem, stem) + step.name.removeprefix(stem).replace("_", " ")
 
 
 def _of_boxes(image: ImageParity, tolerance: Tolerance) -> _Measured:

@@ -1,6 +1,6 @@
 """The right answers, computed with PyTorch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,11 +12,11 @@ from torch import Tensor
 from rpnkit.evaluate.data.samples import Sample
 from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.parity.cases import Answer
+from rpnkit.evaluate.parity.decoding import record_decoded
 from rpnkit.evaluate.parity.exploring import find_near_misses
 from rpnkit.evaluate.parity.first_stage import measure_rounding, on_device_of
 from rpnkit.evaluate.parity.matching import Rows
 from rpnkit.evaluate.parity.near_misses import NearMisses
-from rpnkit.evaluate.parity.pasting import Outlines
 from rpnkit.evaluate.parity.replay import Candidates
 from rpnkit.evaluate.parity.tolerances import Rounding
 from rpnkit.frameworks.source import Source
@@ -33,8 +33,8 @@ def expect(source: Source, sample: Sample, rounding: Rounding) -> list[Answer]:
         return [Answer(*pair) for pair in zip(*expect_proposals(source.spec.proposals, sample.inputs), strict=True)]
     if sample.photo is not None:
         found = source.detect(sample.photo)
-        outlines = Outlines.of(found) if "masks" in found.extras else None
-        return [Answer(Rows.from_detections(found), None, outlines, _lazy_near_misses(source, sample, 0, rounding))]
+        near_misses = _lazy_near_misses(source, sample, 0, rounding)
+        return [Answer(Rows.from_detections(found), decoded=record_decoded(found), near_misses=near_misses)]
     outputs = run_source(source, sample.inputs)
     return [
         Answer(Rows.from_outputs(outputs, image), near_misses=_lazy_near_misses(source, sample, image, rounding))
@@ -42,9 +42,12 @@ def expect(source: Source, sample: Sample, rounding: Rounding) -> list[Answer]:
     ]
 
 
-def rounding_of(source: Source, sample: Sample) -> Rounding:
-    """How the source's networks round, measured on the first image of `sample`."""
-    return measure_rounding(source, _inputs(source, sample, 0)) if source.spec.steps_of("network") else Rounding()
+def rounding_of(source: Source, samples: Sequence[Sample]) -> Rounding:
+    """How the source's networks round, measured on the most varied of `samples`: a blank frame would show little."""
+    if not source.spec.steps_of("network"):
+        return Rounding()
+    sample = max(samples, key=lambda s: float((s.inputs["images"][0] if s.photo is None else s.photo[::8, ::8]).std()))
+    return measure_rounding(source, _inputs(source, sample, 0))
 
 
 def _inputs(source: Source, sample: Sample, image: int) -> Mapping[str, Array]:
@@ -56,11 +59,8 @@ def _lazy_near_misses(source: Source, sample: Sample, image: int, rounding: Roun
 
     @cache
     def near_misses() -> NearMisses:
-        inputs = _inputs(source, sample, image)
-        found = find_near_misses(source, inputs, rounding)
-        if sample.photo is None:
-            return found
-        scale = np.tile(np.divide(sample.photo.shape[:2], inputs["image_sizes"][0])[::-1], 2).astype(np.float32)
+        found = find_near_misses(source, _inputs(source, sample, image), rounding)
+        scale = np.tile(sample.scale(source.spec)[::-1], 2).astype(np.float32)
         return replace(found, rows=replace(found.rows, boxes=found.rows.boxes * scale))
 
     return near_misses

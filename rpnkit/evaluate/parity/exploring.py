@@ -1,6 +1,6 @@
 """Finding the reference's near misses: its own networks run on every proposal that rounding could keep."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,14 +20,15 @@ from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec, Step
 from rpnkit.spec.limits import MAX_K
 
 _WIDER = 2  # times a level's top-k are looked at; only a flat image has more within rounding of the K-th
-_WITH_EXTRAS = 4  # times the cap is how many near misses get a mask
-_ROWS_AT_ONCE = 500  # through a head, so that memory stays below the reference's own
-_PAST_BORDER = 2e-6  # a few float32 steps
+_WITH_EXTRAS = 4  # times the cap is how many near misses get a mask, or other maps
+_MAP_VALUES = 1 << 22  # in all of an image's near misses: a box's heat maps are as large as seventy masks
+_ROWS_AT_ONCE = 100  # through a head, so that memory stays below the reference's own
+_PAST_BORDER = 1e-5  # more than float32 rounds a small box's sides by
 
 
 @dataclass(frozen=True)
 class _Table:
-    """Candidates, as parallel arrays."""
+    """Candidates, as parallel arrays. Under a pooling step's name, `rows.extras` holds factors [n, 2] on its boxes."""
 
     rows: Rows
     standing: Array
@@ -38,9 +39,10 @@ class _Table:
 
     @classmethod
     def joined(cls, parts: Iterable["_Table"]) -> "_Table":
-        arrays = [(p.rows.boxes, p.rows.scores, p.rows.labels, p.standing, p.repeats) for p in parts]
-        boxes, scores, labels, standing, repeats = map(np.concatenate, zip(*arrays, strict=True))
-        return cls(Rows(boxes, scores, labels), standing, repeats)
+        arrays = [part.rows.arrays() | {"standing": part.standing, "repeats": part.repeats} for part in parts]
+        columns = {name: np.concatenate([part[name] for part in arrays]) for name in arrays[0]}
+        standing, repeats = columns.pop("standing"), columns.pop("repeats")
+        return cls(Rows.from_arrays(columns), standing, repeats)
 
     def best_first(self) -> "_Table":
         return self[np.argsort(-self.rows.scores, kind="stable")]
@@ -127,7 +129,8 @@ def without_nms(step: Step, tolerance: Tolerance) -> Step:
     """A `select_detections` step that returns all its candidates, and those just under its threshold too."""
     spec: DetectionSpec = step.spec
     threshold = spec.score_thresh - float(score_limits(np.asarray(spec.score_thresh), tolerance))
-    return step.model_copy(update={"spec": spec.replace(score_thresh=threshold, nms_thresh=1, max_detections=MAX_K)})
+    no_limits = {"nms_thresh": 1, "nms_inclusive": False, "max_detections": MAX_K}
+    return step.model_copy(update={"spec": spec.replace(score_thresh=threshold, **no_limits)})
 
 
 @dataclass(frozen=True)
@@ -143,8 +146,9 @@ class _SecondStage:
         first, last = spec.steps.index(proposing) + 1, spec.steps.index(selecting)
         box_steps, extra_steps = spec.steps[first:last], spec.steps[last + 1 :]
         # 1. Score the proposals. Those of one standing go together, so that each result's standing is known.
-        proposals = self._with_other_poolings(proposals, box_steps, changes_box=True)
-        scoring, scored = [*box_steps, without_nms(selecting, self.coarse)], [proposals[:0]]
+        empty = proposals[:0]
+        proposals = self._with_other_poolings(proposals, box_steps, proposing)
+        scoring, scored = [*box_steps, without_nms(selecting, self.coarse)], [empty]
         for standing, repeats in sorted(set(zip(proposals.standing, proposals.repeats, strict=True))):
             alike = proposals.rows[(proposals.standing == standing) & (proposals.repeats == repeats)]
             for tensors in self._run(scoring, proposing, alike):
@@ -157,13 +161,15 @@ class _SecondStage:
         possible = table.may_survive(rules, self.coarse, Standing.POSSIBLE_AT_FP16, Standing.CERTAIN)
         # 3. Give masks to the likely ones, and then to the best of the rest.
         parts = table[likely], table[possible & ~likely]
-        table = _Table.joined(self._with_other_poolings(part, extra_steps, changes_box=False) for part in parts)
+        table = _Table.joined(self._with_other_poolings(part, extra_steps, selecting) for part in parts)
         extras: dict[str, list[Array]] = {name: [] for name in spec.extra_outputs}
         for tensors in self._run(extra_steps, selecting, table.rows[: _WITH_EXTRAS * rules.cap]):
             for name, maps in extras.items():
                 maps.append(tensors[name][0].cpu().numpy())
+            if sum(array.size for maps in extras.values() for array in maps) > _MAP_VALUES:
+                break
         computed = {name: np.concatenate(maps) for name, maps in extras.items() if maps}
-        return NearMisses(table.rows, table.standing, table.repeats, computed)
+        return NearMisses(replace(table.rows, extras={}), table.standing, table.repeats, computed)
 
     def _run(self, steps: Iterable[Step], after: Step, rows: Rows) -> Iterator[dict[str, Any]]:
         """The tensors of `steps` if the step `after` had returned `rows`, a few rows at a time."""
@@ -174,25 +180,40 @@ class _SecondStage:
             for name, array in zip(after.outputs, given, strict=True):
                 tensors[name] = on_device_of(self.detector, np.asarray(array)[None])
             for step in steps:
-                tensors |= self.detector.run_step(step, tensors)
+                pooled = {}
+                if step.name in chunk.extras:
+                    boxes, factors = tensors[step.inputs[1]], on_device_of(self.detector, chunk.extras[step.name])
+                    growth = (boxes[..., 2:] - boxes[..., :2]) * (factors - 1) / 2
+                    pooled = {step.inputs[1]: boxes + torch.cat([-growth, growth], -1)}
+                tensors |= self.detector.run_step(step, tensors | pooled)
             yield tensors
 
-    def _with_other_poolings(self, table: _Table, steps: Iterable[Step], changes_box: bool) -> _Table:
-        """Add a twin of each box that rounding could take across a border at which RoIAlign's result jumps."""
-        table, twins = replace(table, standing=table.standing.copy()), []
-        for step in steps:
-            for stretch in _stretches_to_borders(step.spec, table.rows.boxes) if step.operation == "roi_align" else ():
-                gap = np.abs(stretch - 1).max(1)
-                near, very_near = gap <= self.coarse.box_share, gap <= self.fine.box_share
-                boxes = table.rows.boxes[near]
-                centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 * stretch[near]
-                rows = replace(table.rows[near], boxes=np.hstack([centres - halves, centres + halves]).astype("f4"))
+    def _with_other_poolings(self, table: _Table, steps: Sequence[Step], after: Step) -> _Table:
+        """Add a twin of each row whose box rounding could take across a border at which RoIAlign's result jumps."""
+        poolings = [step for step in steps if step.operation == "roi_align"]
+        unmoved = {step.name: np.ones((len(table.rows), 2), np.float32) for step in poolings}
+        pooled_boxes = self._pooled_boxes(table.rows, steps, poolings, after)
+        table, twins = _Table(replace(table.rows, extras=unmoved), table.standing.copy(), table.repeats), []
+        for step in poolings:
+            for factors in _stretches_to_borders(step.spec, pooled_boxes[step.inputs[1]]):
+                gap = np.abs(factors - 1).max(1)
+                near, very_near = gap <= self.coarse.box_share, gap <= self.fine.box_share + _PAST_BORDER
+                rows = replace(table.rows, extras=unmoved | {step.name: factors.astype(np.float32)})
                 standing = np.where(very_near, Standing.POSSIBLE, Standing.POSSIBLE_AT_FP16).astype(np.int8)
-                twins.append(_Table(rows, np.minimum(table.standing, standing)[near], table.repeats[near]))
-                if changes_box:
+                twins.append(_Table(rows, np.minimum(table.standing, standing), table.repeats)[near])
+                if after.operation == "propose":  # the row's score and box hang on it, and not only its maps
                     at_most = np.where(very_near, Standing.POSSIBLE, Standing.CERTAIN_AT_FP32)
                     table.standing[near] = np.minimum(table.standing, at_most)[near]
         return _Table.joined([table, *twins]).best_first()
+
+    def _pooled_boxes(
+        self, rows: Rows, steps: Sequence[Step], poolings: Sequence[Step], after: Step
+    ) -> dict[str, Array]:
+        """The boxes that each of `poolings` reads. In a cascade, the heads before it have moved them."""
+        names = {step.inputs[1] for step in poolings}
+        last = max((place for place, step in enumerate(steps) if names.intersection(step.outputs)), default=-1)
+        chunks = [{name: run[name][0].cpu() for name in names} for run in self._run(steps[: last + 1], after, rows)]
+        return {name: np.concatenate([rows.boxes[:0], *(chunk[name] for chunk in chunks)]) for name in names}
 
 
 def _stretches_to_borders(spec: RoiAlignSpec, boxes: Array) -> Iterator[Array]:
@@ -202,9 +223,9 @@ def _stretches_to_borders(spec: RoiAlignSpec, boxes: Array) -> Iterator[Array]:
         return factors * np.where(factors > 1, 1 + _PAST_BORDER, 1 - _PAST_BORDER)
 
     sides = (boxes[:, 2:] - boxes[:, :2]).astype(np.float64).clip(min=1e-6)
-    areas = sides.prod(1, keepdims=True)
+    areas = (sides + spec.pixel_offset).prod(1, keepdims=True)
     for least_area in spec.level_areas:
-        yield past(np.sqrt(least_area / areas)).repeat(2, 1)
+        yield past(((sides + spec.pixel_offset) * np.sqrt(least_area / areas) - spec.pixel_offset) / sides)
     if spec.sampling_ratio == 0:
         levels = np.searchsorted(spec.level_areas, areas, "right")
         side_per_sample = spec.output_size * np.array(spec.strides)[levels]

@@ -50,7 +50,7 @@ class Tolerance(Record):
     iou: float = 0.0  # how near the NMS threshold an IoU may fall on either side of it
     objectness: float = 0.0  # how near two anchors' logits must be to change places
     network: float = 0.0  # of a network's outputs, as a share of the largest
-    allowance: float = 0.0  # the scores of the differences with no witness, as a share of all the reference's scores
+    allowance: float = 0.0  # the harm of the differences with no witness, as a share of the reference's summed scores
     drift: float = 0.0  # only reports of version 1 use this and the next
     lost: float = 0.0
 
@@ -84,7 +84,7 @@ class ImageParity(Record):
     score_error: float = 0.0
     mask_error: float = 0.0
     differences: tuple[Difference, ...] = ()
-    harm: float = 0.0  # the sum of the scores of the differences that have no witness
+    harm: float = 0.0  # of the differences that have no witness
     lost: int = 0  # confident boxes with neither a witness nor a close replacement
     unlisted: int = 0  # further differences, which are in the totals only
     stage: str | None = None  # where a post-processor's output first breaks the contract
@@ -109,7 +109,7 @@ class StageCheck(Record):
     @property
     def line(self) -> str:
         measured = "" if self.error is None else f"{self.error:.2g} {self.unit}, of {self.tolerance:g} allowed."
-        return (f"{self.name:<15}{self.status:<10}" + f"{measured} {self.detail}".strip()).strip()
+        return (f"{self.name:<18}{self.status:<10}" + f"{measured} {self.detail}".strip()).strip()
 
 
 class Rerun(Record):

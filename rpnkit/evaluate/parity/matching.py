@@ -78,6 +78,14 @@ def distances(expected: Rows, row: Any, found: Rows, others: Any, tolerance: Tol
     return np.where(expected.labels[row] == found.labels[others], np.maximum(box, score), np.inf)
 
 
+def map_errors(name: str, expected: Array, found: Array) -> Array:
+    """The signed errors in an extra output [n, ...]. A heat map's logits have no scale but their own largest."""
+    if name == "masks":
+        return found - expected
+    largest = np.abs(expected).max(tuple(range(1, expected.ndim)), keepdims=True)
+    return (found - expected) / np.maximum(largest / 2, 1)
+
+
 def unequal_extra(expected: Rows, row: int, found: Rows, other: int, tolerance: Tolerance) -> str | None:
     """How the two rows' masks, or other maps, differ beyond the limits."""
     for name in sorted({*expected.extras, *found.extras}):
@@ -85,7 +93,7 @@ def unequal_extra(expected: Rows, row: int, found: Rows, other: int, tolerance: 
             return f"only one side has {name}"
         if expected.extras[name].shape[1:] != found.extras[name].shape[1:]:
             return f"the two sides' {name} have other sizes"
-        errors = np.abs(expected.extras[name][row] - found.extras[name][other])
+        errors = np.abs(map_errors(name, expected.extras[name][row, None], found.extras[name][other, None]))
         if errors.max() > tolerance.mask or errors.mean() > tolerance.mask_mean:
             return f"the {name} differ by up to {errors.max():.3g}, and by {errors.mean():.2g} on average"
     return None
@@ -123,20 +131,22 @@ def summarise(name: str, expected: Rows, found: Rows, partners: Array, **details
     wanted, given = expected[partners >= 0], found[partners[partners >= 0]]
     errors = {}
     if len(wanted):
-        errors = {key: float(np.abs(array - given.arrays()[key]).max()) for key, array in wanted.arrays().items()}
+        errors = {name: map_errors(name, maps, given.extras[name]) for name, maps in wanted.extras.items()}
+        errors |= {"boxes": given.boxes - wanted.boxes, "scores": given.scores - wanted.scores}
+    largest = {name: float(np.abs(values).max()) for name, values in errors.items()}
     return ImageParity(
         name=name,
         expected=len(expected),
         found=len(found),
         matched=len(wanted),
-        box_error=errors.get("boxes", 0.0),
-        score_error=errors.get("scores", 0.0),
-        mask_error=max((errors.get(key, 0.0) for key in expected.extras), default=0.0),
+        box_error=largest.get("boxes", 0.0),
+        score_error=largest.get("scores", 0.0),
+        mask_error=max((largest.get(key, 0.0) for key in expected.extras), default=0.0),
         **details,
     )
 
 
-def overlaps(box: Array, others: Array, offset: int = 0) -> tuple[Array, Array]:
+def overlaps(box: Array, others: Array, offset: float = 0) -> tuple[Array, Array]:
     """The IoU of `box` [4] with `others` [n, 4], in float64, and how far float32 rounding could move each."""
     box, others = box.astype(np.float64), others.astype(np.float64)
     common = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]) + offset).clip(min=0)

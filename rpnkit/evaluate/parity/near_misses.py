@@ -59,14 +59,14 @@ class Selection:
     score_thresh: float
     nms_thresh: float
     cap: int
-    iou_offset: int
+    iou_offset: float
     by_label: bool  # otherwise NMS is by level, which the outputs do not show
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Selection":
         """Those of a model's last stage."""
         if last := spec.detections:
-            return cls(last.score_thresh, last.nms_thresh, last.max_detections, spec.proposals.rules.iou_offset, True)
+            return cls(last.score_thresh, last.iou_threshold, last.max_detections, last.iou_offset, True)
         first = spec.proposals
         return cls(first.score_thresh, first.iou_threshold or 1.0, first.output_size, first.rules.iou_offset, False)
 

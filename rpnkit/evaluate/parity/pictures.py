@@ -9,6 +9,7 @@ from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.parity.cases import Example
 from rpnkit.evaluate.parity.findings import DrawnBox, ImageParity, Picture
 from rpnkit.evaluate.parity.matching import Rows
+from rpnkit.runtime.pixels import as_rgb8
 from rpnkit.spec import ModelSpec
 
 _LONGEST_SIDE = 720
@@ -17,7 +18,7 @@ _BOXES = 12  # of each side's best; more would hide the picture
 
 def picture(spec: ModelSpec, example: Example, found: Rows | None, parity: ImageParity) -> Picture:
     if (photo := example.sample.photo) is not None:
-        (height, width), background, caption = photo.shape[:2], Image.fromarray(photo), ""
+        (height, width), background, caption = photo.shape[:2], Image.fromarray(as_rgb8(spec.preprocess, photo)), ""
     else:
         inputs = {name: array[0] for name, array in example.inputs.items()}
         height, width = inputs["image_sizes"].tolist()

@@ -15,6 +15,8 @@ from rpnkit.spec import ModelSpec
 
 __all__ = ["Reference", "is_saved_reference", "live_reference", "open_reference", "save_reference"]
 
+_MEASURED_AMONG = 4  # the first so many files are searched for one on which to measure rounding
+
 
 def open_reference(
     model: ModelSpec,
@@ -56,6 +58,8 @@ def live_reference(model: ModelSpec, files: Sequence[DataFile], source: Source |
         whole = source.spec if source else model
         source = Source(ModelSpec.of_postprocessor(whole.proposals).replace(assumed=whole.assumed), whole.proposals)
         description = "the PyTorch reference, with " + (f"the spec of {name}" if name else "the model's own spec")
+    elif source.reference_is_ours:
+        description = f"{name}, run by rpnkit's own code for that framework, and not by the framework itself"
     elif source.detector is not None and not all(file.is_photo for file in files):
         description = f"{name}: on tensors, its networks with the PyTorch reference's stages between them"
     else:
@@ -63,11 +67,12 @@ def live_reference(model: ModelSpec, files: Sequence[DataFile], source: Source |
     check_comparable(model, source.spec, name)
 
     def compute() -> Iterator[Case]:
+        first_samples = [read_sample(file, model) for file in files[:_MEASURED_AMONG] if model.steps_of("network")]
         rounding = None
         for file in files:
             sample = read_sample(file, model)
             try:
-                rounding = rounding or rounding_of(source, sample)
+                rounding = rounding or rounding_of(source, first_samples)
                 answers = expect(source, sample, rounding)
             except InputError as error:
                 raise InputError(f"The reference cannot run on {file.path}. {error}") from error

@@ -1,4 +1,4 @@
-"""A reference as one .npz file, which needs no PyTorch. Format 2 adds near misses, pasted masks and rounding."""
+"""A reference as one .npz file, which needs no PyTorch. Format 2 adds near misses, decoded outputs and rounding."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,9 +13,9 @@ from rpnkit.errors import InputError
 from rpnkit.evaluate.data.samples import DataFile, Sample, input_type
 from rpnkit.evaluate.data.tensor_files import Array, Tensors, open_tensors
 from rpnkit.evaluate.parity.cases import Answer, Case, Cases, Reference, refuse_empty
+from rpnkit.evaluate.parity.decoding import DECODINGS
 from rpnkit.evaluate.parity.matching import Rows
 from rpnkit.evaluate.parity.near_misses import NearMisses
-from rpnkit.evaluate.parity.pasting import Outlines
 from rpnkit.evaluate.parity.replay import Candidates
 from rpnkit.evaluate.parity.settings import check_comparable
 from rpnkit.evaluate.parity.tolerances import Rounding
@@ -65,15 +65,17 @@ def _arrays(case: Case) -> dict[str, Array]:
     sample = case.sample
     entry = _Entry(name=sample.name, digest=sample.digest, images=len(case.answers), rounding=case.rounding)
     arrays = {"entry": _as_bytes(entry), **sample.inputs}
-    if sample.photo is not None:
+    if sample.photo is not None and sample.photo.dtype == np.uint8 and sample.photo.shape[2] == 3:
         import cv2
 
         arrays["photo"] = cv2.imencode(".png", sample.photo)[1]  # as decoded here: JPEG decoders differ
+    elif sample.photo is not None:
+        arrays["pixels"] = sample.photo  # PNG holds neither floats nor five channels
     for image, answer in enumerate(case.answers):
         parts = {
             "expected": answer.rows.arrays(),
             "candidates": vars(answer.candidates) if answer.candidates else {},
-            "outlines": vars(answer.outlines) if answer.outlines else {},
+            **{f"decoded_{name}": arrays for name, arrays in answer.decoded.items()},
             "near_misses": answer.near_misses().arrays() if answer.near_misses else {},
         }
         arrays |= {f"{role}/{image}/{name}": array for role, part in parts.items() for name, array in part.items()}
@@ -124,8 +126,10 @@ def _read_cases(path: Path, numbers: Iterable[int], model: ModelSpec, reference:
     with open_tensors(path, zipped=True) as saved:
         for number in numbers:
             entry = _Entry.from_dict(_json(saved, f"{number}/entry"))
-            answers = [_read_answer(saved, number, image, reference) for image in range(entry.images)]
-            yield Case(_read_sample(saved, number, entry, model), answers, entry.rounding)
+            sample = _read_sample(saved, number, entry, model)
+            is_photo = sample.photo is not None
+            answers = [_read_answer(saved, number, image, reference, is_photo) for image in range(entry.images)]
+            yield Case(sample, answers, entry.rounding)
 
 
 def _read(saved: Tensors, folder: str, names: Sequence[str]) -> dict[str, Array]:
@@ -138,6 +142,10 @@ def _read_sample(saved: Tensors, number: int, entry: _Entry, model: ModelSpec) -
 
         photo = cv2.imdecode(saved.read([f"{number}/photo"])[0], cv2.IMREAD_COLOR)
         return Sample(entry.name, entry.digest, photo, {})
+    if f"{number}/pixels" in saved.names:
+        return Sample(entry.name, entry.digest, saved.read([f"{number}/pixels"])[0], {})
+    if model.end_to_end:
+        raise InputError("it holds tensors, but this model is end to end. Save the reference on photos.")
     inputs = _read(saved, str(number), model.input_names)
     heads = [array for name, array in inputs.items() if name != "image_sizes"]
     with np.errstate(over="ignore"):
@@ -146,20 +154,16 @@ def _read_sample(saved: Tensors, number: int, entry: _Entry, model: ModelSpec) -
     return Sample(entry.name, entry.digest, None, inputs)
 
 
-def _read_answer(saved: Tensors, number: int, image: int, reference: ModelSpec) -> Answer:
+def _read_answer(saved: Tensors, number: int, image: int, reference: ModelSpec, is_photo: bool) -> Answer:
     def read(role: str, names: Sequence[str]) -> dict[str, Array]:
         return _read(saved, f"{number}/{role}/{image}", names)
 
-    def has(role: str, name: str) -> bool:
-        return f"{number}/{role}/{image}/{name}" in saved.names
-
-    answer = Answer(Rows.from_arrays(read("expected", [*_ROWS, *reference.extra_outputs])))
+    rows = Rows.from_arrays(read("expected", [*_ROWS, *reference.extra_outputs]))
     if not reference.steps_of("network"):
-        return replace(answer, candidates=Candidates(**read("candidates", [f.name for f in fields(Candidates)])))
-    if has("outlines", "places"):
-        answer = replace(answer, outlines=Outlines(**read("outlines", ["places", "lengths"])))
-    if has("near_misses", "boxes"):
-        extras = [name for name in reference.extra_outputs if has("near_misses", name)]
-        near_misses = NearMisses.from_arrays(read("near_misses", [*_ROWS, "standing", "repeats", *extras]))
-        answer = replace(answer, near_misses=lambda: near_misses)
-    return answer
+        return Answer(rows, Candidates(**read("candidates", [f.name for f in fields(Candidates)])))
+    if f"{number}/near_misses/{image}/boxes" not in saved.names:  # format 1
+        return Answer(rows)
+    extras = [name for name in reference.extra_outputs if f"{number}/near_misses/{image}/{name}" in saved.names]
+    near_misses = NearMisses.from_arrays(read("near_misses", [*_ROWS, "standing", "repeats", *extras]))
+    decoded = {name: read(f"decoded_{name}", DECODINGS[name].arrays) for name in reference.extra_outputs if is_photo}
+    return Answer(rows, decoded=decoded, near_misses=lambda: near_misses)

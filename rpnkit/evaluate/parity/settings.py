@@ -26,7 +26,8 @@ def spec_differences(model: ModelSpec, reference: ModelSpec) -> list[str]:
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:
     by_step = {step.name: step.spec.model_dump(mode="json") if step.spec else {} for step in spec.steps}
-    return {"preprocess": spec.preprocess and spec.preprocess.to_dict(), **by_step}
+    recipe = spec.preprocess and spec.preprocess.to_dict() | {"size_rule": spec.preprocess.sizing}
+    return {"preprocess": recipe, **by_step}
 
 
 def _differing(key: str, model: Any, reference: Any) -> Iterator[str]:

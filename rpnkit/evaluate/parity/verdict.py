@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,16 +10,16 @@ from rpnkit.evaluate.parity.bias import Bias
 from rpnkit.evaluate.parity.cases import Example
 from rpnkit.evaluate.parity.exact import compare_proposals
 from rpnkit.evaluate.parity.findings import EXCUSES, Difference, Excuse, ImageParity, Kind, Tolerance
-from rpnkit.evaluate.parity.matching import Rows, match
+from rpnkit.evaluate.parity.matching import Rows, map_errors, match, overlaps
 from rpnkit.evaluate.parity.near_misses import Selection
 from rpnkit.evaluate.parity.witness import Hearing
 from rpnkit.runtime.agreement import least_agreement, lost_objects
-from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import ModelSpec
 from rpnkit.spec.quantization import QuantizationSpec
 
 # Past these, an image lists only its first few differences, so that memory stays flat. The totals count them all.
 _LISTED_IN_ALL, _LISTED_PER_IMAGE, _LISTED_AT_LEAST = 20_000, 500, 3
+_LOSSY_MAP_ERROR = 0.25  # an INT8 model's boxes move, and its masks with them; unrelated masks differ by 0.4
 _LEAST_BUDGET = 0.5  # of harm, however few the images: one flipped proposal changes a few weak boxes
 
 
@@ -59,21 +59,19 @@ class Tally:
         if answer.candidates is not None:
             spec = self.reference.proposals
             return compare_proposals(example.name, spec, answer.candidates, expected, found, self.any_tie_order)
-        tolerance = self._in_pixels_of(example)
+        rules, tolerance = self._in_pixels_of(example)
         partners = match(expected, found, tolerance)
         self.bias.add(expected[partners >= 0], found[partners[partners >= 0]], tolerance)
         all_match = len(expected) == len(found) == (partners >= 0).sum()
         near_misses = None if all_match or answer.near_misses is None else answer.near_misses()
-        hearing = Hearing(Selection.of(self.reference), tolerance, expected, found, partners, near_misses)
+        hearing = Hearing(rules, tolerance, expected, found, partners, near_misses)
         return hearing.judge(example.name)
 
-    def _in_pixels_of(self, example: Example) -> Tolerance:
-        """Rounding happens in the network's pixels, and a photo's boxes are in its own."""
-        photo, recipe = example.sample.photo, self.reference.preprocess
-        if photo is None or recipe is None:
-            return self.tolerance
-        scale = np.divide(photo.shape[:2], resized_size(recipe, photo.shape[:2])).max()
-        return self.tolerance.model_copy(update={"box_px": self.tolerance.box_px * float(scale)})
+    def _in_pixels_of(self, example: Example) -> tuple[Selection, Tolerance]:
+        """NMS and rounding happen in the network's pixels, and a photo's boxes are in its own."""
+        rules, scale = Selection.of(self.reference), float(example.sample.scale(self.reference).max())
+        tolerance = self.tolerance.model_copy(update={"box_px": self.tolerance.box_px * scale})
+        return replace(rules, iou_offset=rules.iou_offset * scale), tolerance
 
     @property
     def expected(self) -> int:
@@ -95,15 +93,18 @@ class Tally:
         count = sum(self.causes.pop(excuse, 0) for excuse in withdrawn)
         self.causes[None] += count
         self.images = [_without(image, withdrawn) for image in self.images]
-        if bias := self.bias.fault():
-            self.faults.append(bias)
+        if fault := self._fault_of_the_pairs():
+            self.faults.append(fault)
         return " ".join([self._counts(), *([why] if count else []), *self.faults])
+
+    def _fault_of_the_pairs(self) -> str | None:
+        return self.bias.fault()
 
     def _excuses_to_withdraw(self) -> tuple[Collection[Excuse], str]:
         budget = max(self.tolerance.allowance * self.total_score, _LEAST_BUDGET)
         if self.harm <= budget:
             return (), ""
-        return ["harmless"], f"The scores of those with no witness sum to {self.harm:.3g}; {budget:.2g} is harmless."
+        return ["harmless"], f"The harm of those with no witness sums to {self.harm:.3g}; {budget:.2g} is allowed."
 
     def _counts(self) -> str:
         """The reference's boxes are the matched, the missing and the changed. Each difference is counted once."""
@@ -124,11 +125,14 @@ class LossyTally(Tally):
     """A quantised model keeps only most of the confident objects, so those are all that is counted."""
 
     record: QuantizationSpec
+    map_means: dict[str, list[float]] = field(default_factory=dict)  # each kept object's error, by extra output
 
     def _compare(self, example: Example, found: Rows) -> ImageParity:
         expected, rule = example.answer.rows, self.record.rule
         confident = int((expected.scores > rule.min_score).sum())
         lost = lost_objects(expected, found, rule)
+        for row in np.setdiff1d(np.flatnonzero(expected.scores > rule.min_score), lost):
+            self._note_maps(expected[[row]], found[found.labels == expected.labels[row]])
         differences = tuple(
             expected.difference(row, "missing", "The model has no box like it.", "lossy") for row in lost
         )
@@ -140,6 +144,19 @@ class LossyTally(Tally):
             differences=differences,
         )
 
+    def _note_maps(self, kept: Rows, of_its_label: Rows) -> None:
+        nearest = of_its_label[[overlaps(kept.boxes[0], of_its_label.boxes)[0].argmax()]]
+        for name, maps in kept.extras.items():
+            is_comparable = name in nearest.extras and nearest.extras[name].shape == maps.shape
+            error = np.abs(map_errors(name, maps, nearest.extras[name])).mean() if is_comparable else 1
+            self.map_means.setdefault(name, []).append(float(error))
+
+    def _fault_of_the_pairs(self) -> str | None:
+        for name, errors in self.map_means.items():
+            if (mean := sum(errors) / len(errors)) > _LOSSY_MAP_ERROR:
+                return f"The kept objects' {name} are off by {mean:.2g} on average, which is more than quantising does."
+        return None
+
     def _excuses_to_withdraw(self) -> tuple[Collection[Excuse], str]:
         least = least_agreement(self.record, self.expected)
         if self.matched >= least * self.expected:
@@ -148,7 +165,7 @@ class LossyTally(Tally):
 
     def _counts(self) -> str:
         kept = f"{self.matched:,} of {self.expected:,} confident objects are kept on {len(self.images):,} image(s)"
-        return f"Lossy: {kept}. Their boxes, scores and masks are not the reference's."
+        return f"Lossy: {kept}. They are near the reference's, not equal."
 
 
 def _malformed(example: Example, fault: str) -> ImageParity:

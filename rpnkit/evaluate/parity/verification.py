@@ -14,11 +14,11 @@ from rpnkit.errors import InputError
 from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.parity.batches import run_at_size, run_batch
 from rpnkit.evaluate.parity.cases import Case, Example, Reference, refuse_empty
+from rpnkit.evaluate.parity.decoding import check_decoding
 from rpnkit.evaluate.parity.exact import proposal_stages
 from rpnkit.evaluate.parity.findings import Parity, Rerun, StageCheck, Tolerance, assumption_clause
 from rpnkit.evaluate.parity.instrumented import instrumented, tensors_of
 from rpnkit.evaluate.parity.matching import Rows
-from rpnkit.evaluate.parity.pasting import check_pasting
 from rpnkit.evaluate.parity.pictures import picture
 from rpnkit.evaluate.parity.settings import class_fault, class_notes, spec_differences
 from rpnkit.evaluate.parity.tolerances import CONTRACT, Rounding, tolerance_for
@@ -34,6 +34,7 @@ _FORMAT_1_NOTE = (
     "This saved reference is of format 1, which holds no near misses and no pasted masks. So pasting was not checked, "
     "and most differences could be weighed only by their harm. Save it again for the full check."
 )
+_FORMAT_1_POSTPROCESSOR_NOTE = "This saved reference is of format 1, which holds all that a post-processor needs."
 
 
 def verify(
@@ -45,12 +46,12 @@ def verify(
     threads: int | None = None,
     track: Track = lambda items, description, total: items,
 ) -> Parity:
-    """Compare `model`, loaded from `path`, with `reference`: at batch 1, at batch 2, and at each of `batch_sizes`.
+    """Compare `model`, loaded from `path`, with `reference`: at batch 1, 2, an engine's largest, and `batch_sizes`.
 
     The folder `dump` gets the worst images' tensors. `track` shows progress.
     """
     wanted = [batch_sizes] if isinstance(batch_sizes, int) else batch_sizes or ()
-    sizes = sorted({1, min(2, model.max_batch or 2), *map(model.batch_size, wanted)})
+    sizes = sorted({1, min(2, model.max_batch or 2), model.batch_size(), *map(model.batch_size, wanted)})
     cases = iter(track(reference.cases, "Verifying", reference.count))
     if (first := next(cases, None)) is None:
         raise InputError("The reference holds no images. Save it again.")
@@ -82,20 +83,26 @@ class _Verification:
     first_examples: list[Example] = field(default_factory=list)
     ran_singly: bool = True  # whether the main run was all at batch 1
     worst: list[_Outcome] = field(default_factory=list)
-    pasting: list[StageCheck] = field(default_factory=list)
+    decoding: list[StageCheck] = field(default_factory=list)
 
     def run_all(self, model: Model, cases: Iterable[Case]) -> Tally:
         """Each photo alone, and each file of tensors as the batch that it is."""
-        tally = self._new_tally(model)
+        tally, boxes = self._new_tally(model), 0
         for case in cases:
+            boxes += sum(len(answer.rows) for answer in case.answers)
             examples, size = case.examples, model.max_batch or len(case.answers)
             for batch in (examples[start : start + size] for start in range(0, len(examples), size)):
                 self.ran_singly &= len(batch) == 1
                 for example, found in zip(batch, run_batch(model, batch), strict=True):
                     self._add(tally, example, found)
-                    self._check_pasting(model, example)
+                    self._check_decoding(model, example)
                     self._keep_for_reruns(example)
-        refuse_empty(tally.expected, len(tally.images))
+        refuse_empty(boxes, len(tally.images))
+        if (record := model.spec.quantization) and record.min_agreement and not tally.expected:
+            raise InputError(
+                f"An INT8 model is judged by the objects that score over {record.rule.min_score:g}, and the reference "
+                f"finds none in the {len(tally.images)} image(s) given. Give photos that show its classes."
+            )
         return tally
 
     def _keep_for_reruns(self, example: Example) -> None:
@@ -109,11 +116,10 @@ class _Verification:
             outcomes = [*self.worst, _Outcome(example, found, tally, len(tally.images) - 1)]
             self.worst = sorted(outcomes, key=lambda outcome: outcome.badness, reverse=True)[:WORST]
 
-    def _check_pasting(self, model: Model, example: Example) -> None:
-        photo, answer = example.sample.photo, example.answer
-        if photo is not None and answer.outlines is not None and "masks" in model.spec.extra_outputs:
-            check = check_pasting(model.spec, (photo.shape[0], photo.shape[1]), answer.rows, answer.outlines)
-            self.pasting = _worst_stages(self.pasting, example.name, [check])
+    def _check_decoding(self, model: Model, example: Example) -> None:
+        if (photo := example.sample.photo) is not None:
+            checks = check_decoding(model.spec, photo.shape[:2], example.answer.rows, example.answer.decoded)
+            self.decoding = _worst_stages(self.decoding, example.name, list(checks))
 
     def rerun_all(self, model: Model, sizes: Sequence[int], track: Track) -> Iterator[Rerun]:
         others = [size for size in sizes if size > 1 or not self.ran_singly]
@@ -158,7 +164,7 @@ class _Verification:
         source = self.reference.source if has_networks and model.traits.can_instrument else None
         stages = [] if has_networks else proposal_stages(main.images)
         if source is None and dump is None:
-            return stages + self.pasting
+            return stages + self.decoding
         with instrumented(self.path, model, self.threads) as copy:
             for rank, example in enumerate(outcome.example for outcome in self.worst):
                 sides = {"model": tensors_of(copy, example), "expected": example.answer.rows.arrays()}
@@ -171,7 +177,7 @@ class _Verification:
                     sides["reference"] = diagnosis.computed
                 if dump is not None:
                     _dump(Path(dump), rank, example.name, sides)
-        return stages + self.pasting
+        return stages + self.decoding
 
     def conclude(
         self, model: Model, main: Tally, reruns: list[Rerun], stages: list[StageCheck], sizes: Sequence[int]
@@ -188,10 +194,13 @@ class _Verification:
         main.faults += filter(None, faults)
         notes = self._notes(model)
         if not main.failures:
-            sentences.append(f"Verified at batch {_listed(sizes)}.")
+            also = f", and in the file's own {model.spec.target} bodies" if any(r.bodies for r in reruns) else ""
+            sentences.append(f"Verified at batch {_listed(sizes)}{also}.")
             if changed:
                 sentences.append(f"{len(changed)} setting(s) differ from the reference's.")
                 notes.append("The model differs from the reference, though not in its results here. Try more data.")
+            if self.rounding is None and model.spec.steps_of("network"):
+                sentences.append("The saved reference is of format 1, so the check was weaker.")
             if self.reference.spec.assumed:
                 sentences.append(assumption_clause(self.reference.spec.assumed))
         return Parity(
@@ -224,10 +233,11 @@ class _Verification:
         if model.spec.quantization:
             notes.append(model.spec.quantization.summary())
         if not model.spec.steps_of("network"):
-            return notes  # the replay of a post-processor's outputs names the stage
+            # The replay of a post-processor's outputs names the stage.
+            return notes if self.rounding else [*notes, _FORMAT_1_POSTPROCESSOR_NOTE]
         if self.rounding is None:
             notes.append(_FORMAT_1_NOTE)
-        elif self.rounding.roughness > 1:
+        elif self.rounding.roughness > 1 and not model.spec.quantization:
             notes.append(f"The limits are {self.rounding.roughness:g} times the usual, as the reference rounds worse.")
         if not model.traits.can_instrument:
             notes.append("The stages were not diagnosed: an engine hides them. Verify its ONNX file for that.")

@@ -13,12 +13,14 @@ from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.parity.findings import Difference, Excuse, ImageParity, Tolerance
 from rpnkit.evaluate.parity.matching import Rows, distances, overlaps, summarise, unequal_extra, unpaired
 from rpnkit.evaluate.parity.near_misses import NearMisses, Selection
-from rpnkit.evaluate.parity.tolerances import score_limits
+from rpnkit.evaluate.parity.tolerances import box_limits, score_limits
 
 CONFIDENT = 0.5  # from this score on, a box may move a little but never vanish or change
 _CLOSE_IOU, _CLOSE_SCORE, _CLOSE_MASK = 0.7, 0.1, 0.05  # what "a little" is; the last is a mean over the mask
+_LEAST_HARM = 0.05  # so that hundreds of wrong proposals do not hide behind scores near zero
 _SLIVER = 5  # times the limit on a corner: one pixel at fp16
 _SAME_OBJECT = 0.5  # the IoU from which a missing box and an extra one are told as one box that changed
+_SAME_PLACE = 0.9  # an IoU
 _SCORE_ROUNDING = 1e-6  # backends differ by a few float32 steps in sigmoid and softmax
 
 
@@ -37,11 +39,9 @@ class Hearing:
         missing, extra = unpaired(self.partners, self.found)
         faults = {row: fault for row in extra if (fault := self._broken_rule(row))}
         witnessed_extra = self._witness_extra([row for row in extra if row not in faults], missing)
-        witnessed_missing = self._witness_missing(missing, list(witnessed_extra))
-        unwitnessed = self._weigh(
-            [row for row in missing if row not in witnessed_missing],
-            [row for row in extra if row not in witnessed_extra and row not in faults],
-        )
+        strangers = [row for row in extra if row not in witnessed_extra and row not in faults]
+        witnessed_missing = self._witness_missing(missing, list(witnessed_extra), strangers)
+        unwitnessed = self._weigh([row for row in missing if row not in witnessed_missing], strangers)
         differences = [
             *self._out_of_order(),
             *(self.found.difference(row, "extra", fault) for row, fault in faults.items()),
@@ -78,41 +78,52 @@ class Hearing:
     def _witness_extra(self, extra: list[int], missing: list[int]) -> dict[int, str]:
         reference, reasons = _Output(self, self.expected, missing), {}
         for row in extra:
-            reason = reference.why_without(self.found, row)
             if self.near_misses is None:
-                reason = reason if reference.may_end_before(self.found.scores[row]) else None
+                reason = reference.may_end_before(self.found.scores[row])
             elif len(same := self._near_misses_like(self.found, row)):
-                reason = reason or self._doubt(same)
+                reason = reference.why_without(self.found, row) or self._doubt(same)
+                reason = reason and f"It is a near miss of the reference. {reason}"
             else:
                 reason = None
             if reason:
-                reasons[row] = f"It is a near miss of the reference. {reason}"
+                reasons[row] = reason
         return reasons
 
-    def _witness_missing(self, missing: list[int], witnessed_extra: list[int]) -> dict[int, str]:
+    def _witness_missing(self, missing: list[int], witnessed_extra: list[int], strangers: list[int]) -> dict[int, str]:
+        """`strangers` are the model's rows with no witness. A box with one in its place has changed, and not gone."""
         model, reasons = _Output(self, self.found, witnessed_extra), {}
         for row in missing:
+            if (overlaps(self.expected.boxes[row], self.found.boxes[strangers])[0] >= _SAME_PLACE).any():
+                continue
             reason = model.why_without(self.expected, row)
-            if not reason and self.near_misses is not None:
-                reason = self._doubt(self._near_misses_like(self.expected, row))
-                if reason and self._leaves_a_gap(row, model):
-                    reason = None
+            if self.near_misses is not None:
+                # The near misses come from our reading of the model. A row that is not among them is its own code's.
+                if not len(same := self._near_misses_like(self.expected, row)):
+                    continue
+                if not reason and not self._leaves_a_gap(row, model):
+                    reason = self._doubt(same)
             if reason:
                 reasons[row] = reason
         return reasons
 
     def _near_misses_like(self, side: Rows, row: int) -> Array:
-        """The near misses that are that row, or else those of a flat part that it repeats."""
+        """The near misses that are that row, or else those of a flat part that it repeats at another place."""
         table, tolerance = self.near_misses, self.tolerance
         assert table is not None
-        score = side.scores[row]
+        score, box = side.scores[row], side.boxes[row]
         alike = (table.rows.labels == side.labels[row]) & table.possible(tolerance)
         alike = np.flatnonzero(alike & (np.abs(table.rows.scores - score) <= score_limits(score, tolerance)))
         same = alike[distances(side, row, table.rows, alike, tolerance) <= 1]
-        with_extras = replace(table.rows, extras=table.extras)
+        if not len(same):
+            moves = table.rows.boxes[alike] - box
+            has_its_size = np.abs(moves[:, 2:] - moves[:, :2]).max(1) <= 2 * box_limits(box, tolerance)
+            same = alike[table.repeats[alike] & has_its_size]
+        with_maps = replace(table.rows, extras=table.extras)
         if len(known := same[same < min(map(len, table.extras.values()), default=0)]):
-            return known[[not unequal_extra(with_extras, index, side, row, tolerance) for index in known]]
-        return same if len(same) else alike[table.repeats[alike]]
+            return known[[not unequal_extra(with_maps, index, side, row, tolerance) for index in known]]
+        if side is self.found and (distances(side, row, self.expected, np.s_[:], tolerance) <= 1).any():
+            return same[:0]  # the reference has this very box, and only a near miss's maps could excuse other maps
+        return same
 
     def _doubt(self, near_misses: Array) -> str | None:
         assert self.near_misses is not None
@@ -132,7 +143,7 @@ class Hearing:
             heirs |= certain.scores < self.expected.scores.min()
         return any(not model.covers(certain, int(heir)) for heir in np.flatnonzero(heirs))
 
-    # 3. Harm. The verdict also limits the sum of the scores of all that is "harmless".
+    # 3. Harm. The verdict also limits the summed harm of all that is "harmless".
 
     def _weigh(self, missing: list[int], extra: list[int]) -> list[Difference]:
         """A missing box and an extra one in its place are told as one that changed."""
@@ -153,11 +164,13 @@ class Hearing:
         return differences
 
     def _harm(self, difference: Difference) -> float:
-        """Its score. But a weak sliver counts for nothing: rounding decides if a box just outside the image has one."""
+        """Its score, or 1 if confident. But rounding decides whether a box outside the image leaves a sliver in it."""
         assert difference.box is not None and difference.score is not None
+        if difference.score >= CONFIDENT:
+            return 1.0
         left, top, right, bottom = difference.box
         is_sliver = min(right - left, bottom - top) <= _SLIVER * self.tolerance.box_px
-        return 0.0 if is_sliver and difference.score < CONFIDENT else difference.score
+        return 0.0 if is_sliver else max(difference.score, _LEAST_HARM)
 
     def _change(self, row: int, other: int) -> str:
         expected, found = self.expected, self.found

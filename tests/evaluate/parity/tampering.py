@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from rpnkit.evaluate.parity.matching import Rows
 from rpnkit.spec import METADATA_KEY
 
 
@@ -57,11 +56,11 @@ def scaled(model, tensor, factor, path):
 
 
 def relabelled(model, part, changes, path):
-    """A copy whose metadata has `changes` in that `part` of its spec. Its graph stays."""
+    """A copy whose metadata has `changes` in that `part` of its spec, or at its top level. Its graph stays."""
     proto = onnx.load(model)
     (entry,) = (entry for entry in proto.metadata_props if entry.key == METADATA_KEY)
     spec = json.loads(entry.value)
-    entry.value = json.dumps(spec | {part: spec[part] | changes})
+    entry.value = json.dumps(spec | ({part: spec[part] | changes} if part else changes))
     onnx.save(proto, path)
     return path
 

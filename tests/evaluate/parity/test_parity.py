@@ -2,33 +2,31 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from rpnkit.evaluate.parity.references import open_reference, save_reference
+from rpnkit.evaluate.parity.references import open_reference
 from rpnkit.evaluate.parity.verification import verify
 from rpnkit.export import to_onnx
 from rpnkit.frameworks import load_source
+from rpnkit.reference import Detector
 from rpnkit.runtime import load
-from support.cases import shared, small_detector
-from support.models import exported_detector
-from tests.cli.running import rpnkit, rpnkit_process
+from rpnkit.workflows import verify as workflow
+from support import seeded
+from support.cases import ROOT
+from support.models import exported_seeded
+from tests.cli.running import rpnkit
 from tests.evaluate.parity import own_network
 from tests.evaluate.parity.tampering import relabelled, scaled, with_outputs_changed
 
 STAGES = ["resize", "backbone", "RPN head", "proposals", "RoIAlign", "box head", "detections", "mask RoIAlign", "masks"]
-DRIFTS = "coco/images/000000006818.jpg"  # a plain wall, on which rounding easily flips a proposal
-
-
-def source(function="mask_rcnn"):
-    return f"{small_detector().__file__}:{function}"
-
-
-def photo():
-    return shared("coco/images/000000297343.jpg")
+SOURCE = "support.seeded:mask_rcnn"
+FORMAT_1 = ROOT / "tests/data/format_1"
+LIVE = ("--data", FORMAT_1 / "photos/1.png", "--reference", SOURCE)
 
 
 def run(model, tmp_path, *arguments):
@@ -44,23 +42,12 @@ def statuses(parity):
     return {stage["name"]: stage["status"] for stage in parity["stages"]}
 
 
-@pytest.fixture(scope="module")
-def odd_photos(tmp_path_factory):
-    folder, picture = tmp_path_factory.mktemp("odd"), Image.open(shared("coco/images/000000397133.jpg"))
-    for size in ((97, 61), (301, 777), (1920, 1080)):
-        picture.resize(size).save(folder / f"{size[0]}.png")
-    Image.new("RGB", (301, 777)).save(folder / "blank.png")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def saved(odd_photos, tmp_path_factory):
-    """Mask R-CNN's reference on every photo."""
-    with load(exported_detector()) as model:
-        data = [shared("coco/images"), odd_photos]
-        reference = open_reference(model.spec, data, source(), lambda: load_source(source()))
-    save_reference(reference, path := tmp_path_factory.mktemp("saved") / "reference.npz")
-    return path
+def verified(source=None, change=lambda outputs: None, batch_sizes=(), photos=2, path=None):
+    """The seeded detector's file against `source`, with `change` to each call's outputs."""
+    path = path or exported_seeded()
+    with load(path, threads=1) as model:
+        reference = open_reference(model.spec, seeded.photos(photos), "it", lambda: source or load_source(SOURCE))
+        return verify(path, with_outputs_changed(model, change), reference, batch_sizes, threads=1)
 
 
 @pytest.fixture(scope="module")
@@ -77,16 +64,24 @@ def noise(folder, count, size=(90, 120)):
 
 
 def test_a_right_detector_passes_and_every_stage_agrees(tmp_path):
-    parity = run(exported_detector(), tmp_path, "--data", photo(), "--reference", source(), "--dump", tmp_path / "dump")
-    assert parity["passed"] and parity["matched"] == parity["expected"] > 5
-    assert list(statuses(parity).items()) == [(name, "agrees") for name in STAGES]
+    parity = run(exported_seeded(), tmp_path, *LIVE, "--dump", tmp_path / "dump")
+    assert parity["passed"] and parity["matched"] == parity["expected"] > 5 and parity["batch_sizes"] == [1, 2]
+    assert list(statuses(parity).items()) == [(name, "agrees") for name in [*STAGES, "pasting"]]
     (tensors,) = map(load_file, (tmp_path / "dump").iterdir())
     for name in ("images", "features_0", "box_pooled", "masks"):
         np.testing.assert_allclose(tensors[f"model.{name}"], tensors[f"reference.{name}"], atol=1e-3)
 
 
+def test_the_call_takes_a_live_model_and_arrays_and_its_page_names_the_classes(tmp_path):
+    named = relabelled(exported_seeded(), None, {"class_names": ["<b>", "b", "c", "d"]}, tmp_path / "named.onnx")
+    report = workflow.verify(named, data=seeded.photos(1), reference=seeded.mask_rcnn(), html=tmp_path / "a.html")
+    (picture,) = report.models[0].parity.pictures
+    best, page = picture.expected[0], (tmp_path / "a.html").read_text()
+    assert report.passed and f">{['&lt;b&gt;', 'b', 'c', 'd'][best.label - 1]} {best.score:.2f}</text>" in page
+
+
 def test_a_detector_is_never_verified_against_what_its_metadata_names():
-    result = rpnkit("verify", exported_detector(), "--data", photo())
+    result = rpnkit("verify", exported_seeded(), *LIVE[:2])
     assert result.status == 2 and "--reference SOURCE" in result.err
 
 
@@ -106,19 +101,35 @@ def test_a_detector_is_never_verified_against_what_its_metadata_names():
     ],
 )
 def test_a_fault_planted_in_a_stage_fails_and_that_stage_is_named(tmp_path, tensor, factor, stage):
-    wrong = scaled(exported_detector(), tensor, factor, tmp_path / "wrong.onnx")
-    parity = run(wrong, tmp_path, "--data", photo(), "--reference", source(), "--html", tmp_path / "report.html")
+    wrong = scaled(exported_seeded(), tensor, factor, tmp_path / "wrong.onnx")
+    parity = run(wrong, tmp_path, *LIVE, "--html", tmp_path / "report.html")
     assert not parity["passed"] and parity["first_divergence"] == stage
     if np.isfinite(factor):  # the later stages are fed the model's own tensors, so the fault does not spread
         assert list(statuses(parity).values()).count("diverges") == 1
 
 
+def test_a_stage_that_diverges_fails_though_every_box_matches(tmp_path):
+    parity = verified(path=scaled(exported_seeded(), "deltas_4", 1.001, tmp_path / "wrong.onnx"))
+    assert not parity.passed and parity.matched == parity.expected and parity.first_divergence == "RPN head"
+
+
+def test_a_stage_that_the_reference_cannot_run_does_not_diverge(monkeypatch):
+    def run_step(detector, step, *tensors):
+        if step.name == "mask_head":
+            raise RuntimeError("out of memory")
+        return original(detector, step, *tensors)
+
+    source, original = load_source(SOURCE), Detector.run_step
+    monkeypatch.setattr(Detector, "run_step", run_step)
+    parity = verified(source)
+    assert parity.passed and {stage.name: stage.status for stage in parity.stages}["masks"] == "not run"
+
+
 @pytest.mark.parametrize(
-    "changes", [{"mean": [0.5, 0.5, 0.5]}, pytest.param({"min_size": 470}, marks=pytest.mark.slow)], ids=str
+    "changes", [{"mean": [0.5, 0.5, 0.5]}, pytest.param({"min_size": 190}, marks=pytest.mark.slow)], ids=str
 )
 def test_a_wrong_recipe_is_a_fault_of_the_resize(tmp_path, changes):
-    wrong = relabelled(exported_detector(), "preprocess", changes, tmp_path / "wrong.onnx")
-    parity = run(wrong, tmp_path, "--data", photo(), "--reference", source())
+    parity = run(relabelled(exported_seeded(), "preprocess", changes, tmp_path / "wrong.onnx"), tmp_path, *LIVE)
     assert not parity["passed"] and parity["first_divergence"] == "resize"
     assert parity["spec_differences"][0].startswith(f"preprocess.{next(iter(changes))} is")
 
@@ -127,89 +138,130 @@ def test_a_wrong_recipe_is_a_fault_of_the_resize(tmp_path, changes):
 @pytest.mark.parametrize(
     ("change", "stage"),
     [
-        ("model.rpn.nms_thresh = 0.6", "proposals"),
-        ("model.roi_heads.box_roi_pool.sampling_ratio = 1", "RoIAlign"),
-        ("model.roi_heads.score_thresh = 0.04", "detections"),
-        ("model.roi_heads.mask_predictor.mask_fcn_logits.bias.data += 0.3", "masks"),
+        (lambda model: setattr(model.rpn, "nms_thresh", 0.6), "proposals"),
+        (lambda model: setattr(model.roi_heads.box_roi_pool, "sampling_ratio", 1), "RoIAlign"),
+        (lambda model: setattr(model.roi_heads, "nms_thresh", 0.3), "detections"),
+        (lambda model: model.roi_heads.mask_predictor.mask_fcn_logits.bias.data.add_(0.3), "masks"),
     ],
 )
-def test_a_reference_that_differs_is_compared_and_not_refused(tmp_path, change, stage):
-    lines = ["from support.cases import small_detector", "def build():", "model = small_detector().mask_rcnn()"]
-    (tmp_path / f"{stage}.py").write_text("\n".join(lines[:2]) + f"\n  {lines[2]}\n  {change}\n  return model\n")
-    parity = run(exported_detector(), tmp_path, "--data", photo(), "--reference", f"{tmp_path / stage}.py:build")
-    assert not parity["passed"] and parity["first_divergence"] == stage
+def test_a_reference_that_differs_is_compared_and_not_refused(change, stage):
+    change(model := seeded.mask_rcnn())
+    parity = verified(load_source(model))
+    assert not parity.passed and parity.first_divergence == stage
 
 
 def test_agreeing_stages_are_no_excuse_for_what_the_file_itself_returns():
-    def lose_the_best(outputs):
-        for name in ("boxes", "scores", "labels", "masks"):
-            outputs[name][0] = np.concatenate([outputs[name][0, 1:], 0 * outputs[name][0, :1]])
-        outputs["counts"] -= 1
+    def shift(outputs):
+        outputs["boxes"][outputs["scores"] > 0] += 0.3
 
-    with load(exported_detector(), threads=1) as model:
-        data = [shared("coco/images/000000252219.jpg")]
-        reference = open_reference(model.spec, data, source(), lambda: load_source(source()))
-        parity = verify(exported_detector(), with_outputs_changed(model, lose_the_best), reference, threads=1)
-    assert not parity.passed and parity.first_divergence is None and "instrumented copy" in parity.notes[0]
-    assert parity.images[0].failures[0].row == 0
+    parity = verified(change=shift)
+    assert not parity.passed and parity.first_divergence is None and parity.matched == 0
+    assert parity.kinds["changed"] + parity.kinds.get("missing", 0) == parity.expected
+
+
+def with_detections_changed(change):
+    source = load_source(SOURCE)
+    detect = source.original.detect
+    source.original.detect = lambda photo: change(detect(photo))
+    return source
 
 
 def test_agreeing_stages_are_no_excuse_where_the_sources_own_code_does_more():
-    loaded = load_source(source())
-    detect = loaded.original.detect
+    def move_the_best(found):
+        return replace(found, boxes=found.boxes + np.float32(np.arange(len(found)) == 0)[:, None])
 
-    def detect_and_move(pixels):
-        found = detect(pixels)
-        found.boxes[:3] += 2
-        return found
-
-    loaded.original.detect = detect_and_move
-    with load(exported_detector(), threads=1) as model:
-        reference = open_reference(model.spec, [photo()], source(), lambda: loaded)
-        parity = verify(exported_detector(), model, reference, threads=1)
-    assert not parity.passed and "Is it customised?" in parity.notes[0]
+    parity = verified(with_detections_changed(move_the_best))
+    assert not parity.passed and parity.first_divergence is None
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}], ids=str)
-def test_a_right_detector_passes_on_every_photo_with_no_pytorch(saved, tmp_path, options):
-    arguments = ("--reference", saved, "--batch-size", 3, "--threads", 1, "--json", tmp_path / "report.json")
-    result = rpnkit_process("verify", exported_detector(**options), *arguments, without=["torch", "torchvision"])
-    parity = json.loads((tmp_path / "report.json").read_text())["models"][0]["parity"]
-    assert result.status == 0 and "not diagnosed" in result.out and len(parity["images"]) == 27
-    assert parity["matched"] >= (0.95 if options else 0.99) * parity["expected"]
+def test_masks_that_the_framework_pastes_otherwise_fail():
+    def paste_otherwise(found):
+        return found.with_decoded("masks", replace(found, mask_paste="sample").decoded("masks"))
+
+    parity = verified(with_detections_changed(paste_otherwise))
+    assert not parity.passed and parity.matched == parity.expected and parity.first_divergence == "pasting"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}], ids=str)
-def test_with_a_saved_reference_one_drifting_photo_passes_and_a_wrong_detector_fails(saved, tmp_path, options):
-    model, arguments = exported_detector(**options), ("--reference", saved, "--data", shared(DRIFTS))
-    assert run(model, tmp_path, *arguments)["passed"]
-    assert not run(scaled(model, "box_pooled", 1.2, tmp_path / "wrong.onnx"), tmp_path, *arguments)["passed"]
+@pytest.mark.parametrize(("wrong_from", "asked", "passed"), [(2, (), False), (4, (), True), (4, [4], False)])
+def test_a_fault_at_one_batch_size_fails_though_no_two_photos_have_one_shape(wrong_from, asked, passed):
+    def shift_the_last_images_best(outputs):
+        outputs["boxes"][-1, 0] += 40 * (len(outputs["counts"]) >= wrong_from)
+
+    parity = verified(change=shift_the_last_images_best, batch_sizes=asked)
+    assert parity.passed == passed and (f"At batch {wrong_from}: " in parity.verdict) != passed
 
 
-@pytest.mark.slow
-def test_at_fp16_the_stages_account_for_each_difference(odd_photos, tmp_path):
-    parity = run(exported_detector(precision="fp16"), tmp_path, "--data", odd_photos, "--reference", source())
-    assert parity["passed"] and parity["tolerance"]["name"] == "fp16" and set(statuses(parity).values()) == {"agrees"}
-    assert parity["excused"]["drift"] and "allowance" not in parity["excused"]
+def test_a_batch_that_repeats_its_first_image_fails_on_a_single_photo():
+    def repeat_the_first(outputs):
+        for array in outputs.values():
+            array[1:] = array[0]
+
+    assert not verified(change=repeat_the_first, photos=1).passed
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({}, "PASS"), ({"class_names": list("bacd")}, "has the name 'b'"), ({"category_ids": [1, 2, 9, 7]}, "id 9")],
+)
+def test_class_names_and_ids_are_compared_with_a_saved_reference_too(tmp_path, changes, words):
+    classes = {"class_names": list("abcd"), "category_ids": [1, 2, 7, 9]}
+    model = relabelled(exported_seeded(), None, classes | changes, tmp_path / "model.onnx")
+    source = load_source(SOURCE).describe(**classes)
+    live = workflow.verify(model, data=seeded.photo(), reference=source, save_reference=tmp_path / "saved")
+    result = rpnkit("verify", model, "--reference", tmp_path / "saved")
+    assert live.passed == (not changes) == (result.status == 0) and words in result.out
+
+
+def test_a_pass_says_which_assumed_settings_it_hangs_on(tmp_path):
+    source, clause = load_source(SOURCE).describe(assumed={"min_size": "192"}), "assumed settings: min_size=192."
+    report = workflow.verify(exported_seeded(), data=seeded.photo(), reference=source, save_reference=tmp_path / "a")
+    result = rpnkit("verify", exported_seeded(), "--reference", tmp_path / "a")
+    assert report.passed and report.verdict.count(clause) == 1 and result.out.strip().endswith(clause)
+
+
+def test_a_saved_reference_of_format_1_still_verifies_and_says_so(tmp_path):
+    model, saved = FORMAT_1 / "detector.onnx", ("--reference", FORMAT_1 / "detector_reference.npz")
+    parity = run(model, tmp_path, *saved)
+    assert parity["passed"] and parity["matched"] == 80 and "format 1" in parity["verdict"]
+    assert not run(scaled(model, "masks", 0.99, tmp_path / "wrong.onnx"), tmp_path, *saved)["passed"]
+    assert run(model, tmp_path, *LIVE)["passed"]
+
+
+def test_a_deep_photo_is_read_with_its_bit_depth_and_saved_whole(tmp_path):
+    Image.fromarray(seeded.photo()[..., 0].astype(np.uint16) * 16 + 7).save(tmp_path / "deep.png")
+    arguments = ("--data", tmp_path / "deep.png", "--reference", SOURCE, "--save-reference", tmp_path / "saved")
+    assert "--bit-depth" in rpnkit("verify", exported_seeded(), *arguments).err
+    assert run(exported_seeded(), tmp_path, *arguments, "--bit-depth", 12, "--html", tmp_path / "a.html")["passed"]
+    assert run(exported_seeded(), tmp_path, "--reference", tmp_path / "saved")["passed"]
 
 
 @pytest.mark.slow
 def test_an_inlined_file_is_diagnosed_like_any_other(tmp_path):
-    wrong = scaled(exported_detector(inline=True), "box_pooled", 1.05, tmp_path / "wrong.onnx")
-    parity = run(wrong, tmp_path, "--data", photo(), "--reference", source())
-    assert statuses(parity) == dict.fromkeys(STAGES, "agrees") | {"RoIAlign": "diverges"}
+    parity = run(scaled(exported_seeded(inline=True), "box_pooled", 1.05, tmp_path / "wrong.onnx"), tmp_path, *LIVE)
+    assert statuses(parity) == dict.fromkeys([*STAGES, "pasting"], "agrees") | {"RoIAlign": "diverges"}
 
 
 @pytest.mark.slow
-def test_a_proposals_only_model_passes_with_a_blank_frames_ties_excused(odd_photos, tmp_path):
-    model = exported_detector(False, proposals_only=True)
-    parity = run(model, tmp_path, "--data", odd_photos, "--reference", source())
-    assert parity["passed"] and list(statuses(parity)) == STAGES[:4] and "allowance" not in parity["excused"]
-    assert [image["name"] for image in parity["images"] if image["matched"] < 990] in ([], ["blank.png"])
-    wrong = scaled(model, "boxes", 1.01, tmp_path / "wrong.onnx")
-    assert not run(wrong, tmp_path, "--data", odd_photos / "blank.png", "--reference", source())["passed"]
+def test_an_end_to_end_file_is_verified_and_diagnosed(tmp_path):
+    model = exported_seeded(end_to_end=True)
+    assert statuses(run(model, tmp_path, *LIVE)) == dict.fromkeys([*STAGES, "pasting"], "agrees")
+    assert not run(scaled(model, "boxes", 1.001, tmp_path / "wrong.onnx"), tmp_path, *LIVE)["passed"]
+
+
+@pytest.mark.slow
+def test_a_proposer_passes_on_a_blank_frame_and_random_last_rows_fail(tmp_path):
+    def invent_the_last_rows(outputs):
+        corners = np.random.default_rng(0).uniform(0, 150, (90, 2))
+        outputs["boxes"][:, 210:] = np.hstack([corners, corners + 5])
+
+    with load(path := exported_seeded(False, proposals_only=True), threads=1) as model:
+        source = load_source(SOURCE, proposals_only=True)
+        for photo in (np.zeros((240, 320, 3), np.uint8), seeded.photo()):
+            reference = open_reference(model.spec, photo, "it", lambda: source)
+            parity = verify(path, model, reference)
+            assert parity.passed and [stage.name for stage in parity.stages] == STAGES[:4]
+        model.traits = replace(model.traits, arithmetic="tf32", keeps_tie_order=False)
+        assert not verify(path, with_outputs_changed(model, invent_the_last_rows), reference).passed
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from rpnkit.runtime.products import product
+
 # The third value of a keypoint: "visible" is always 1 (torchvision), and "scored" a probability (detectron2).
 KeypointRule = Literal["visible", "scored"]
 
@@ -43,9 +45,9 @@ def decode(maps: NDArray[np.float32], boxes: NDArray[np.float32], rule: Keypoint
     grids = np.ceil(sides)
     cells, peaks = np.zeros((*maps.shape[:2], 2), np.float32), np.zeros(maps.shape[:2], np.float32)
     for index, (width, height) in enumerate(grids.astype(int).tolist()):
-        down = _cubic_weights(maps.shape[2], height)
-        for keypoint, widened in enumerate(maps[index] @ _cubic_weights(maps.shape[3], width).T):
-            resized = down @ widened
+        down, across = _cubic_weights(maps.shape[2], height), _cubic_weights(maps.shape[3], width).T
+        for keypoint, logits in enumerate(maps[index]):
+            resized = product(down, product(logits, across))
             y, x = divmod(int(resized.argmax()), width)
             cells[index, keypoint], peaks[index, keypoint] = (x, y), resized[y, x]
     places = (cells + np.float32(0.5)) * (sides / grids)[:, None] + boxes[:, None, :2]

@@ -73,8 +73,9 @@ def as_rgb8(recipe: PreprocessSpec | None, photo: Pixels) -> NDArray[np.uint8]:
 
 
 def _as_bytes(recipe: PreprocessSpec, photo: Pixels) -> NDArray[np.uint8]:
-    levels = photo * np.float32(scale_of(recipe, photo.dtype) / recipe.pixel_scale)
-    return np.rint(levels).clip(0, 255).astype(np.uint8)
+    if photo.dtype.kind == "u":
+        return (photo >> 8).astype(np.uint8)  # as Pillow and OpenCV read a 16-bit file
+    return np.rint(photo / recipe.pixel_scale).clip(0, 255).astype(np.uint8)
 
 
 def _check_range(recipe: PreprocessSpec, photo: Pixels, subject: str) -> None:

@@ -77,6 +77,8 @@ def test_a_framework_that_resizes_bytes_gets_bytes_unless_the_model_takes_raw_va
     spec, photo = detector_spec(dialect), noise(200, 333)
     np.testing.assert_array_equal(images(spec, photo * np.uint16(257)), images(spec, photo))
     np.testing.assert_array_equal(read_photo(png(photo * np.uint16(257)), spec=spec), photo)
+    as_opencv_reads_it = cv2.imdecode(np.frombuffer(png(deep(3)).read(), np.uint8), cv2.IMREAD_COLOR)[..., ::-1]
+    np.testing.assert_array_equal(read_photo(png(deep(3)), spec=spec), as_opencv_reads_it)
     raw = detector_spec(dialect, raw_values=True, min_size=0, mean=[1000], std=[500])
     values = deep(1, 4095)
     np.testing.assert_array_equal(read_photo(png(values), spec=raw), values)

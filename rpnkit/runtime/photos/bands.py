@@ -24,6 +24,9 @@ def read_bands(file: BinaryIO, channels: int) -> Samples:
     file.seek(0)
     with tifffile.TiffFile(file, name="photo") as tiff:
         series, page = tiff.series[0], tiff.pages.first
+        is_plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+        if not is_plain or page.tags.valueof("Orientation", 1) != 1:
+            raise InputError("its bands are stored turned, inverted or in another colour space. Save them plainly.")
         shape = series.shape if series.ndim > 2 else (*series.shape, 1)
         axis = series.axes.index("S") if "S" in series.axes else 2 if shape[-1] == channels or series.ndim == 2 else 0
         if len(shape) != 3:

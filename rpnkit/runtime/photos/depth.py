@@ -45,6 +45,14 @@ class Samples:
         levels = self.values.astype(np.float32) / np.float32(self._white(bit_depth) / white)
         return np.float32(white) - levels if self.is_inverted else levels
 
+    def in_eight_bits(self, bit_depth: int | None) -> NDArray[np.uint8]:
+        """The top 8 of the bits in use, as Pillow and OpenCV take them. Any other range is scaled."""
+        white = self._white(bit_depth)
+        if white < 255 or (white + 1).bit_count() != 1:
+            return np.rint(self.scaled(bit_depth, 255)).astype(np.uint8)
+        levels = (self.values >> white.bit_length() - 8).astype(np.uint8)
+        return 255 - levels if self.is_inverted else levels
+
     def _white(self, bit_depth: int | None) -> int:
         lowest, highest = self.values.min(), self.values.max()
         if self.values.dtype.kind == "f":

@@ -128,7 +128,7 @@ def _for_model(samples: depth.Samples, bit_depth: int | None, spec: ModelSpec | 
         return samples.values.astype(np.uint16 if np.can_cast(samples.values.dtype, np.uint16) else np.float32)
     if recipe and takes_deep_pixels(recipe):
         return samples.scaled(bit_depth, 255 * recipe.pixel_scale)
-    return np.rint(samples.scaled(bit_depth, 255)).astype(np.uint8)
+    return samples.in_eight_bits(bit_depth)
 
 
 def _open(file: BinaryIO) -> Image.Image:

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from rpnkit.runtime.products import pieces
+
 Bytes = NDArray[np.uint8]
 
 _WEIGHT_STEP = 2.0**-22
@@ -52,9 +54,11 @@ def _resize_rows(rows: Bytes, count: int) -> Bytes:
     sums = np.empty((2 * _ROWS_A_BLOCK, rows.shape[1]), np.float32)
     coarse, fine = np.split(sums, 2)
     resized = np.empty((len(starts), _ROWS_A_BLOCK, rows.shape[1]), np.uint8)
+    parts = pieces(operands.T, sums.T)
     for start, matrix, block in zip(starts, matrices, resized, strict=True):
         operands[:window] = rows[start : start + window]
-        np.matmul(matrix, operands, out=sums)
+        for part, result in parts:
+            np.matmul(part, matrix.T, out=result)
         coarse += fine  # this rounds the exact sum down to a coarse step
         cv2.convertScaleAbs(coarse, block, beta=_COARSE_STEP / 2 - _LIFT)  # the half step tips a tie upward
     return resized.reshape(-1, rows.shape[1])[:count]

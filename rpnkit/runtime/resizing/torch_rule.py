@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.runtime.pixels import Pixels
-
-Floats = NDArray[np.float32]
+from rpnkit.runtime.products import Floats, pieces
 
 _ROWS_A_STRIP = 48  # so that a strip's floats stay in the cache
 _COLUMNS_A_BLOCK = 24  # more would multiply more zeros, and fewer would take more calls
@@ -64,7 +63,11 @@ def _shrink(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
     blended = np.zeros((_ROWS_A_STRIP, depth, old_width), np.float32)
     resized = np.empty((_ROWS_A_STRIP, depth, width), np.float32)
     wide, narrow = blended.reshape(-1, old_width), resized.reshape(-1, width)
-    products = [(wide[:, old], weights, narrow[:, new]) for old, weights, new in _column_blocks(old_width, width)]
+    products = [
+        (columns, weights, output)
+        for old, weights, new in _column_blocks(old_width, width)
+        for columns, output in pieces(wide[:, old], narrow[:, new])
+    ]
     for top in range(0, height, _ROWS_A_STRIP):
         strip = taps[top : top + _ROWS_A_STRIP]
         first, last = strip[0][0], strip[-1][1]

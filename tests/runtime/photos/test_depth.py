@@ -86,7 +86,7 @@ def test_a_dark_file_that_states_no_depth_needs_one_from_the_user(pixels, encode
     assert_reads_as(encode(deepened(pixels, 0)), 0 * pixels)
     content = encode(deepened(pixels, 4095))
     assert_reads_as(content, pixels, bit_depth=12)
-    assert read_photo(io.BytesIO(content), bit_depth=16).max() == 16
+    assert read_photo(io.BytesIO(content), bit_depth=16).max() == 4095 >> 8
     for bit_depth in (None, 10):
         with pytest.raises(InputError, match="--bit-depth"):
             read_photo(io.BytesIO(content), bit_depth)

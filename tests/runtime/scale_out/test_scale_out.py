@@ -19,7 +19,7 @@ from support import seeded
 from support.cases import ROOT
 from support.models import exported_seeded
 from tests.cli.running import rpnkit, rpnkit_process
-from tests.runtime.specs import toy_detector
+from tests.runtime.specs import keypoint_spec, toy_detector
 
 OPTIONS = {"--min-score": 0.5, "--draw": None}
 
@@ -203,7 +203,10 @@ with cluster(None):
 @pytest.mark.slow
 def test_a_running_cluster_is_joined_by_its_address_and_draws_too(job, tmp_path):
     _, photos, _ = job
-    toy, pipes = toy_detector(tmp_path / "toy.onnx"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    toy, pipes = (
+        toy_detector(tmp_path / "toy.onnx", keypoint_spec()),
+        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
+    )
     rpnkit("run", toy, photos, "-o", tmp_path / "alone.json", "--min-score", 0.55)
     on_loopback = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with subprocess.Popen([sys.executable, "-c", CLUSTER], text=True, **pipes) as head:

@@ -10,7 +10,7 @@ import onnxruntime
 from filelock import FileLock
 
 from rpnkit.export import to_onnx
-from support import seeded
+from support import families, seeded
 from support.cases import ROOT, small_detector
 
 
@@ -48,6 +48,11 @@ def exported_detector(masks=True, **options):
 def exported_seeded(masks=True, **options):
     """The seeded detector, which needs no test data. Do not change the file."""
     return _once(("seeded", masks), seeded.mask_rcnn if masks else seeded.faster_rcnn, options)
+
+
+def exported_family(name, **options):
+    """The detector that `support.families` has under that name. Do not change the file."""
+    return _once(("family", name), getattr(families, name), options)
 
 
 def session(model):

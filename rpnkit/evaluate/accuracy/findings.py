@@ -11,6 +11,7 @@ from rpnkit.spec.record import Number, Record, versions_up_to
 MAX_DROP = 0.001
 FEWEST_PHOTOS = 10  # with fewer, resampling understates the noise
 Metrics = dict[str, Number | None]  # from 0 to 1; None where the annotations have no object of that size
+DropStatus = Literal["holds", "fell", "too few photos"]
 
 # Of each task, the metrics that `max_drop` applies to.
 JUDGED = {"bbox": ("AP",), "segm": ("AP",), "keypoints": ("AP",), "proposals": ("AR@100", "AR@300", "AR@1000")}
@@ -37,7 +38,7 @@ class Drop(Record):
     before: float
     now: float
     noise: float  # the drop that the choice of photos explains
-    status: Literal["holds", "fell", "too few photos"]
+    status: DropStatus
 
     @property
     def sentence(self) -> str:
@@ -56,7 +57,7 @@ def find_drops(before: Accuracy, now: Accuracy, max_drop: float) -> Iterator[Dro
             if len(theirs := before.resampled.get(metric, ())) == len(moves):
                 moves -= theirs
             drop, noise = earlier[metric] - value, max(float(np.quantile(moves, 1 - _TAIL)), 0.0)
-            status = "holds" if drop <= max_drop else "fell" if drop > noise else "too few photos"
+            status: DropStatus = "holds" if drop <= max_drop else "fell" if drop > noise else "too few photos"
             yield Drop(metric=metric, before=earlier[metric], now=value, noise=round(noise, 6), status=status)
 
 

@@ -56,7 +56,7 @@ class Matches:
     def objects(self, weights: Weights) -> NDArray[np.float64]:
         return weights[:, self.object_photos].sum(1, dtype=np.float64)
 
-    def recalled(self, weights: Weights, most: int) -> NDArray[np.float64]:
+    def recalled(self, weights: Weights, most: int) -> NDArray[Any]:
         """How many objects each photo's best `most` find, on average over the thresholds."""
         found = self.hits.mean(0) * (self.ranks < most)
         return weights @ np.bincount(self.photos, found, minlength=weights.shape[1])

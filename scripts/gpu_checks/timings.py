@@ -60,7 +60,7 @@ def _proposals(case: Case, options: Options) -> dict[str, Any]:
 
 
 def _stages(case: Case, options: Options) -> dict[str, Any]:
-    """Both models' networks are taken out, so only the stages remain. The RPN head's outputs are real."""
+    """Both models' networks are taken out, so only the transform and the stages remain. The RPN head's outputs are real."""
     if case.spec.anchors_per_cell != (3,) * 5:
         raise NotRun("--heads is not of an FPN with five levels and three anchors a cell")
     size, device = case.image_sizes[0].tolist(), options.device
@@ -69,7 +69,7 @@ def _stages(case: Case, options: Options) -> dict[str, Any]:
         weights_backbone=None, min_size=min(size), max_size=max(size), rpn_post_nms_top_n_test=rows
     ).eval()
     fast, images = rpnkit.accelerate(model), [torch.zeros(3, *size, device=device)]
-    resized_images, heads = model.transform(images), proposing(case).inputs_on(device)[:2]
+    heads = proposing(case).inputs_on(device)[:2]
     features = OrderedDict(
         (name, torch.randn(1, 256, *logits.shape[2:], device=device))
         for name, logits in zip(("0", "1", "2", "3", "pool"), case.objectness, strict=True)
@@ -77,7 +77,6 @@ def _stages(case: Case, options: Options) -> dict[str, Any]:
     background = 6 * torch.eye(91, device=device)[0]  # which lets over a thousand pairs score, as on a crowded photo
     masks = torch.randn(100, 91, 28, 28, device=device)
     networks = {
-        "transform": lambda *_: resized_images,
         "backbone": lambda _: features,
         "rpn.head": lambda _: heads,
         "roi_heads.box_head": lambda pooled: pooled,

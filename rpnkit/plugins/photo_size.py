@@ -19,7 +19,8 @@ _Known = dict[ir.Value | None, NDArray[Any]]
 def fix_photo_size(model: ir.Model, size: Size) -> None:
     """Replace all that follows from the photos' height and width by its value. The nodes left unused stay."""
     [photos] = model.graph.inputs
-    photos.shape = ir.Shape(["batch", *size, 3])
+    assert photos.shape is not None
+    photos.shape = ir.Shape(["batch", *size, photos.shape[3]])
     known: _Known = {}
     from_size: set[ir.Value] = set()
     for node in model.graph:

@@ -19,6 +19,7 @@ DEFAULT_MAX_BATCH = 4
 _USUAL_IMAGES = ((32, 32), (800, 1344), (1344, 1344))  # what the frameworks' 800 by 1333 pads to, either way up
 _USUAL_PHOTO = (480, 640)
 _LARGEST_DEFAULT_SIDE = 4096
+_PAST_MAX_SIZE = {"maskrcnn-benchmark": 10}  # its rounding lengthens a photo of proportions 1:n by up to n / 2 pixels
 _SIDE = r"[0-9]{1,9}"
 _SHAPE = re.compile(
     rf"""(?P<quote>['"]?)(?P<name>\w+)(?P=quote):\s*"""
@@ -37,12 +38,12 @@ def make_profile(
     given = _given_bounds(spec, parse_shapes(shapes))
     size = parse_size(image_size) if image_size else None
     batch = _batch_bounds(given, max_batch)
+    channels = spec.preprocess.channels if spec.preprocess else 3
     if spec.kind == "postprocessor":
         inner = _head_bounds(spec, given, size)
     elif spec.end_to_end:
-        inner = {"photos": [(*_photo_size(spec, given, size), 3)] * 3}
+        inner = {"photos": [(*_photo_size(spec, given, size), channels)] * 3}
     else:
-        channels = spec.preprocess.channels if spec.preprocess else 3
         inner = {"images": [(channels, *sides) for sides in _image_bounds(spec, given, size)]}
     inner["image_sizes"] = [(2,)] * 3
     bounds = {name: [(n, *rest) for n, rest in zip(batch, inner[name], strict=True)] for name in spec.input_names}
@@ -80,9 +81,6 @@ def parse_size(size: str | Size) -> Size:
         size = int(match[1]), int(match[2])
     check_image_size("The image size", *size)
     return size
-
-
-spell = format_shape
 
 
 def _given_bounds(spec: ModelSpec, shapes: dict[str, list[Shape]]) -> dict[str, _Bounds]:
@@ -162,7 +160,8 @@ def _default_image_bounds(recipe: PreprocessSpec | None) -> Sequence[Shape]:
         return [usual] * 3
     if recipe.min_size == 0 or recipe.max_size > _LARGEST_DEFAULT_SIDE:
         raise InputError("This model puts no practical bound on a photo's size. Give --image-size or --shape.")
-    return padded_size(recipe, (1, 1)), usual, padded_size(recipe, (recipe.max_size, recipe.max_size))
+    longest = recipe.max_size + _PAST_MAX_SIZE.get(recipe.sizing, 0)
+    return padded_size(recipe, (1, 1)), usual, padded_size(recipe, (longest, longest))
 
 
 def _nearest_valid(size: Shape, valid: ValidSizes, multiple: int) -> Shape:

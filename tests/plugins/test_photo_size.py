@@ -9,7 +9,7 @@ from support.models import session
 from tests.runtime.specs import detector_spec, end_to_end_toy
 
 
-@pytest.mark.parametrize("dialect", ["torchvision", "detectron2"])
+@pytest.mark.parametrize("dialect", ["torchvision", "detectron2", "mmdetection"])
 @pytest.mark.parametrize("size", [(41, 67), (333, 150)])
 def test_the_fixed_graph_gives_the_same_bits_and_leaves_tensorrt_no_long_arithmetic(tmp_path, dialect, size):
     model = ir.load(end_to_end_toy(tmp_path / "toy.onnx", detector_spec(dialect, min_size=96, max_size=133)))

@@ -134,3 +134,15 @@ def test_every_level_of_a_post_processor_follows_from_one_size(options):
 def test_a_wrong_option_is_named(spec, options, message):
     with pytest.raises(InputError, match=message):
         make_profile(spec, **options)
+
+
+def test_the_default_profile_takes_a_side_that_rounding_took_past_max_size():
+    spec = detector_spec("maskrcnn-benchmark", min_size=800, max_size=1333, size_divisible=1)
+    longest = max(resized_size(spec.preprocess, (height, 640))[1] for height in range(32, 640))
+    assert 1333 < longest <= make_profile(spec)["images"].max[3]
+
+
+def test_the_profile_has_the_models_channels():
+    spec = detector_spec(channels=1, mean=[0.5], std=[0.2])
+    assert make_profile(spec)["images"].max[1] == 1
+    assert make_profile(spec.replace(end_to_end=True), image_size="40x60")["photos"].max == (4, 40, 60, 1)

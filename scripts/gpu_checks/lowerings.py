@@ -29,5 +29,5 @@ def _check(lowering: str, options: Options) -> dict[str, Any]:
     figures = {"build_seconds": round(built.seconds, 1)}
     if options.dry_run and lowering != "plain":
         return figures
-    with runtime.load(path, options.device, bodies="cuda" if options.dry_run else None) as model:
+    with runtime.load(path, options.device) as model:
         return figures | mask_rcnn.check_loaded(model, options)

@@ -14,6 +14,7 @@ from scripts.benchmark.inputs import head_cases, one_level, with_spec
 from scripts.benchmark.racing import Contender, Laps, Result, Track, share_in_common
 from support.cases import Case, assert_same_proposals
 from support.models import exported
+from support.torchvision_rpn import TorchvisionProposals
 
 ONNX, ACCELERATE, CLASSIC = "ONNX file", "accelerate", "RPNPostProcessor"
 EAGER, EXPORT, OPENVINO = "torchvision eager", "torchvision export", "OpenVINO"
@@ -67,7 +68,7 @@ def _race(track: Track, work: str, cases: Sequence[Case], others: dict[str, Cont
     def peer(run: Callable[[Any], Any]) -> Contender:
         return Contender(lambda i: run(heads[i]), lambda i, boxes: None if tied else _in_common(boxes, theirs[i]))
 
-    eager = peers.TorchvisionProposals(theirs[0])
+    eager = TorchvisionProposals(theirs[0])
     with runtime.load(exported(spec), threads=1) as model:
         contenders = {
             ONNX: Contender(lambda i: tuple(model.infer(feeds[i]).values()), exact),

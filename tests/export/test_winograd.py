@@ -1,0 +1,119 @@
+"""The rewrite of wide convolutions, on graphs written by hand. The plain operator is the reference."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from rpnkit.export.winograd import add_winograd_bodies
+from rpnkit.export.winograd.transforms import TILES, transforms
+from rpnkit.runtime.formats.bodies import select_bodies, stage_calls
+from support.models import session
+
+WIDTH = 128
+SAME = "<pads = [1, 1, 1, 1]>"
+# Of outputs with a deviation of 1. A wrong tap, tile or border is off by about 0.3.
+ROUNDING = 2e-4
+WEIGHTS = {
+    "w": (WIDTH, WIDTH, 3, 3),
+    "w2": (WIDTH, WIDTH, 3, 3),
+    "grouped": (WIDTH, WIDTH // 2, 3, 3),
+    "narrow": (32, WIDTH, 3, 3),
+    "point": (3, WIDTH, 1, 1),
+    "point2": (12, WIDTH, 1, 1),
+    "b": (WIDTH,),
+    "gain": (1, WIDTH, 1, 1),
+    "shift": (1, WIDTH, 1, 1),
+}
+
+
+def graph_of(nodes, sides="H, W"):
+    proto = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : 18, "rpnkit" : 1]>'
+        f"network (float[N, {WIDTH}, {sides}] x) => (float[?, ?, ?, ?] y) {{ {nodes} }}"
+    )
+    random = np.random.default_rng(0)
+    for name, shape in WEIGHTS.items():
+        values = random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]) if shape[0] > 1 else 1)
+        if any(name in node.input for node in proto.graph.node):
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(values.astype(np.float32), name))
+    return ir.from_proto(onnx.shape_inference.infer_shapes(proto))
+
+
+def rewritten(nodes, sides="H, W"):
+    model = graph_of(nodes, sides)
+    add_winograd_bodies(model)
+    return model
+
+
+def run(model, *batches):
+    loaded = session(ir.to_proto(model).SerializeToString())
+    return [loaded.run(None, {"x": batch})[0] for batch in batches]
+
+
+def maps(batch, height, width):
+    return np.random.default_rng(1).standard_normal((batch, WIDTH, height, width), np.float32)
+
+
+def assert_same_outputs(nodes, shapes, calls, sides="H, W"):
+    model, batches = rewritten(nodes, sides), [maps(*shape) for shape in shapes]
+    assert len(stage_calls(model)) == calls
+    for actual, expected in zip(run(model, *batches), run(graph_of(nodes, sides), *batches), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=ROUNDING, rtol=0)
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_the_transforms_give_a_tile_s_convolution(tile):
+    random = np.random.default_rng(tile)
+    kernel, patch = random.standard_normal((3, 3)), random.standard_normal((tile + 2, tile + 2))
+    matrices = transforms(tile)
+    actual = matrices.outputs @ ((matrices.kernel @ kernel.ravel()) * (matrices.inputs @ patch.ravel()))
+    expected = (np.lib.stride_tricks.sliding_window_view(patch, (3, 3)) * kernel).sum((2, 3))
+    np.testing.assert_allclose(actual, expected.ravel(), atol=ROUNDING)
+
+
+def test_any_size_and_batch_give_the_plain_result():
+    too_small_to_tile, with_partial_tiles, in_several_rounds = [(1, 1, 1), (2, 5, 9)], [(1, 1, 131)], [(3, 55, 61)]
+    shapes = too_small_to_tile + with_partial_tiles + in_several_rounds
+    assert_same_outputs(f"y = Conv {SAME} (x, w, b)", shapes, calls=1)
+
+
+@pytest.mark.parametrize("side", [7, 14])
+def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
+    nodes = f"a = Conv {SAME} (x, w) r = Relu (a) y = Conv {SAME} (r, w2, b)"
+    assert_same_outputs(nodes, [(rows, side, side) for rows in (1, 71)], calls=2, sides=f"{side}, {side}")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "calls"),
+    [
+        (f"a = Conv {SAME} (x, w) m = Mul (a, gain) s = Add (m, shift) y = Relu (s)", 1),
+        (f"a = Conv {SAME} (x, w) n = InstanceNormalization (a, b, b) y = Relu (n)", 1),
+        (f"a = Conv {SAME} (x, w) r = Relu (a) y = Add (a, r)", 1),
+        (f"a = Conv {SAME} (x, w) m = Mul (a, gain) c = Conv {SAME} (x, w) y = Add (m, c)", 2),
+        (f"a = Conv {SAME} (x, w) p = Conv (a, point) q = Conv (a, point2) y = Concat <axis = 1> (p, q)", 3),
+        ("y = Conv <pads = [1, 1, 1, 1], group = 2> (x, grouped)", 0),
+        ("y = Conv <pads = [1, 1, 1, 1], dilations = [2, 2]> (x, w)", 0),
+        ("y = Conv <pads = [1, 1, 1, 1], strides = [1, 2]> (x, w)", 0),
+        ("y = Conv <pads = [1, 1, 0, 0]> (x, w)", 0),
+        (f"y = Conv {SAME} (x, narrow)", 0),
+    ],
+    ids="frozen-norm group-norm read-before-relu shared rpn-head grouped dilated strided uneven-pads narrow".split(),
+)
+def test_only_plain_wide_convolutions_are_rewritten_whatever_is_around_them(nodes, calls):
+    assert_same_outputs(nodes, [(2, 26, 31)], calls)
+
+
+def test_an_image_s_result_does_not_depend_on_its_batch():
+    batch = maps(3, 55, 61)
+    together, alone = run(rewritten(f"y = Conv {SAME} (x, w, b)"), batch, batch[1:2])
+    np.testing.assert_array_equal(together[1:2], alone)
+
+
+def test_a_gpu_gets_the_plain_operator():
+    nodes, batch = f"a = Conv {SAME} (x, w, b) y = Relu (a)", maps(1, 26, 31)
+    model = rewritten(nodes)
+    select_bodies(model, "cuda")
+    (call,) = stage_calls(model)
+    assert [node.op_type for node in model.functions[call.op_identifier()]] == ["Conv", "Relu"]
+    np.testing.assert_array_equal(run(model, batch), run(graph_of(nodes), batch))

@@ -1,6 +1,7 @@
 """Which of mmdetection's detectors have an R-CNN's steps. This goes by the class, so nothing needs to be built."""
 
 from mmdet.models.detectors import RPN, DetectionTransformer, SemiBaseDetector, SingleStageDetector, TwoStageDetector
+from mmdet.models.detectors.single_stage_instance_seg import SingleStageInstanceSegmentor
 from mmdet.models.mot import BaseMOTModel
 
 from rpnkit.errors import InputError
@@ -29,7 +30,7 @@ def require_two_stage(kind: type, proposals_only: bool) -> None:
     name, ancestors = kind.__name__, [base.__name__ for base in kind.__mro__]
     if issubclass(kind, DetectionTransformer) or any(query in ancestors for query in _QUERY_MODELS):
         raise InputError(f"{name} is a query-based detector. {ONE_STAGE_ADVICE}")
-    if issubclass(kind, SingleStageDetector) and not issubclass(kind, RPN):
+    if issubclass(kind, SingleStageDetector | SingleStageInstanceSegmentor) and not issubclass(kind, RPN):
         raise InputError(f"{name} is a one-stage detector. {ONE_STAGE_ADVICE}")
     if issubclass(kind, BaseMOTModel):
         refuse(f"{name}, which is a tracker", "Give the detector that it follows objects with.")

@@ -62,7 +62,7 @@ def make_traceable(network: nn.Module, first_stage: bool) -> None:
         kind = type(module)
         if kind in _STAND_INS:
             module.__class__ = _STAND_INS[kind]
-        elif kind is cnn.ConvWS2d:
+        elif kind in (cnn.ConvWS2d, cnn.ConvAWS2d):
             _standardise_once(module)
         elif reason := _obstacle(module):
             refuse(f"{name} ({kind.__name__}), {reason}", _FIRST_STAGE_REMEDY if first_stage else PROPOSALS_ROUTE)
@@ -80,8 +80,11 @@ def _obstacle(module: nn.Module) -> str | None:
 def _standardise_once(conv: Any) -> None:
     """Make a plain convolution of one that standardises its weights at every call, so that runtimes see constants."""
     with torch.no_grad():
-        rows = conv.weight.float().flatten(1)
-        standardised = (rows - rows.mean(1, keepdim=True)) / (rows.std(1, keepdim=True) + conv.eps)
+        if isinstance(conv, cnn.ConvAWS2d):
+            standardised = conv._get_weight(conv.weight)
+        else:
+            rows = conv.weight.float().flatten(1)
+            standardised = (rows - rows.mean(1, keepdim=True)) / (rows.std(1, keepdim=True) + conv.eps)
     conv.__class__ = nn.Conv2d
     conv._parameters = dict(conv._parameters)  # the view shared this table with the user's model
     conv.weight = nn.Parameter(standardised.view_as(conv.weight).to(conv.weight), requires_grad=False)

@@ -9,6 +9,7 @@ import random
 import sys
 import traceback
 from importlib import import_module
+from pathlib import Path
 
 from scripts.zoo.sample import export_and_verify
 from scripts.zoo.survey import summary, survey
@@ -22,6 +23,7 @@ def main() -> int:
     parser.add_argument("--sample", type=int, help="how many accepted detectors with published weights to export")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
     parser.add_argument("--only", default="", metavar="TEXT", help="take the configs with this in their path")
+    parser.add_argument("--resume", type=Path, metavar="FILE", help="notes each pass, and skips those that it holds")
     arguments = parser.parse_args()
     zoo = import_module(f"scripts.zoo.{arguments.framework}_zoo")
 
@@ -34,13 +36,21 @@ def main() -> int:
     accepted = sorted(outcome.config for outcome in outcomes if outcome.is_published and outcome.verdict == "detector")
     size = _SAMPLES[arguments.framework] if arguments.sample is None else arguments.sample
     failures = 0
+    earlier = arguments.resume.read_text().splitlines() if arguments.resume and arguments.resume.exists() else []
     for config in random.Random(arguments.seed).sample(accepted, min(size, len(accepted))):
+        name = f"{config.parent.name}/{config.name}"
+        if name in earlier:
+            print(f"PASS {name}: in an earlier run")
+            continue
         try:
             passed, account = export_and_verify(zoo, config)
         except Exception:  # the rest of the sample is still worth running
             passed, account = False, traceback.format_exc()
         failures += not passed
-        print(f"{'PASS' if passed else 'FAIL'} {config.parent.name}/{config.name}: {account}", flush=True)
+        print(f"{'PASS' if passed else 'FAIL'} {name}: {account}", flush=True)
+        if passed and arguments.resume:
+            with arguments.resume.open("a") as passes:
+                print(name, file=passes)
     return int(failures > 0 or any(outcome.verdict == "crashed" for outcome in outcomes))
 
 

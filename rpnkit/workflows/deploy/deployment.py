@@ -175,7 +175,7 @@ class _Job:
         with load(path, self.plan.device(path), threads) as model:
             parity = verify(path, model, self.reference, batches, dump, threads, self.progress.track)
             entry = ModelReport.of(path, model.spec, model.lowering, model.device, name=name, parity=parity)
-            self.log(f"verify {name}", "done" if parity.passed else "failed", _verified(parity), start)
+            self.log(f"verify {name}", "done" if parity.passed else "failed", _unconditional(parity), start)
             if not parity.passed:
                 self.progress.say(parity.summary())
                 self.log(f"time {name}", "not run", "Its results are wrong.")
@@ -280,10 +280,6 @@ def _success(onnx: ModelReport, kept: ModelReport | None, gates: Sequence[str]) 
         engine = f"{ENGINE} was built but never run, since there is no GPU."
     condition = assumption_clause(onnx.parity.assumed) if onnx.parity.assumed else ""
     return " ".join(filter(None, [f"{ONNX}: {_unconditional(onnx.parity)}", engine, *gates, condition]))
-
-
-def _verified(parity: Parity) -> str:
-    return f"{_unconditional(parity)} Batch sizes: {', '.join(map(str, parity.batch_sizes))}."
 
 
 def _unconditional(parity: Parity) -> str:

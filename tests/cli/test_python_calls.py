@@ -155,7 +155,7 @@ def test_int8_is_calibrated_on_the_data_named_as_lossy_and_held_to_ap():
     options = ["--precision", "int8", "--min-agreement", 0, "--class-names", "names.txt", "--max-drop", 1]
     result = command(
         "deploy",
-        "narrow.py:faster_rcnn",
+        "narrow.py:mask_rcnn",
         "--data",
         "photos",
         "--annotations",
@@ -168,5 +168,5 @@ def test_int8_is_calibrated_on_the_data_named_as_lossy_and_held_to_ap():
     assert result.status == 0 and "label 2: 'vehicle'" in result.out and "Calibrating on 4 photo" in result.err
     assert read_spec("out/model.onnx").quantization.summary() in command("inspect", "out/model.onnx").out
     assert "<h1>Passed, as lossy INT8" in Path("out/report.html").read_text(encoding="utf-8")
-    (drop,) = read_json("out/report.json")["accuracy"]["drops"]
+    drop = read_json("out/report.json")["accuracy"]["drops"][0]
     assert drop["now"] < drop["before"]

@@ -6,16 +6,22 @@ from importlib.util import find_spec
 
 import onnx_ir as ir
 import pytest
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from rpnkit.export.end_to_end import take_photos
 from rpnkit.plugins import build_engine
+from rpnkit.plugins.build_job import Job, run_job
+from rpnkit.plugins.photo_size import fix_photo_size
+from rpnkit.plugins.profiles import make_profile
+from rpnkit.plugins.toolkit import find_toolkit
 from rpnkit.runtime import read_spec
 from rpnkit.runtime.formats.sidecar import read_engine
 from rpnkit.spec import METADATA_KEY
 from rpnkit.spec.dialects import DIALECTS
 from support.cases import missing, small_spec
-from support.models import exported, exported_seeded
+from support.models import exported, exported_family, exported_seeded
 from tests.export.test_postprocessor import UNUSUAL
+from tests.runtime.specs import detector_spec, end_to_end_toy
 
 
 @pytest.fixture
@@ -64,12 +70,28 @@ def test_a_whole_mask_detector_builds(rtx, options, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("resize", ["float-bilinear", "pillow-bilinear"])
-def test_an_end_to_end_detector_builds_for_one_size_of_photo(rtx, resize, tmp_path):
+def test_an_end_to_end_detector_builds_for_one_size_of_photo(rtx, tmp_path):
     model = ir.load(exported_seeded())
     spec = read_spec(exported_seeded())
-    spec = spec.replace(end_to_end=True, preprocess=spec.preprocess.replace(resize=resize).to_dict())
+    spec = spec.replace(end_to_end=True)
     take_photos(model, spec)
     model.metadata_props[METADATA_KEY] = spec.model_dump_json()
     ir.save(model, tmp_path / "model.onnx")
     check_builds(rtx, tmp_path / "model.onnx", tmp_path, image_size="1080x1920")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dialect", ["detectron2", "mmdetection"])
+def test_the_other_frameworks_resizing_builds(rtx, dialect, tmp_path):
+    path = end_to_end_toy(tmp_path / "toy.onnx", detector_spec(dialect, min_size=800, max_size=1333))
+    fix_photo_size(model := ir.load(path), (1080, 1920))
+    RemoveUnusedNodesPass()(model)
+    profile = make_profile(read_spec(path), image_size="1080x1920")
+    job = Job(toolkit=find_toolkit(), gpu_index=0, profile=profile, has_plugins=False, tf32=True, timing_cache=None)
+    engine, warnings = run_job(job, ir.to_proto(model).SerializeToString(), "the toy")
+    assert engine and warnings == ()
+
+
+@pytest.mark.slow
+def test_a_cascade_with_masks_and_keypoints_builds(rtx, tmp_path):
+    check_builds(rtx, exported_family("cascade"), tmp_path, image_size="64x96")

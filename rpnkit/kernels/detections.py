@@ -38,7 +38,7 @@ class PairRules:
 def gather_pairs(
     class_logits, proposal_counts, rows, capacity, packed, ordered, sizes, SPEC: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """Softmax if it is wanted, then sort the keys of the pairs that score enough into segments of `ordered`, with their `sizes`.
+    """Score the pairs, and sort the keys of those that score enough into segments of `ordered`, with their `sizes`.
 
     Program (segment, image) is dealt runs of _ROWS proposals in turn. `packed` is scratch.
     """

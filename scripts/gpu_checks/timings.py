@@ -60,7 +60,7 @@ def _proposals(case: Case, options: Options) -> dict[str, Any]:
 
 
 def _stages(case: Case, options: Options) -> dict[str, Any]:
-    """Both models' networks are taken out, so only the transform and the stages remain. The RPN head's outputs are real."""
+    """Only the transform and the stages remain of either model. The RPN head's outputs are real."""
     if case.spec.anchors_per_cell != (3,) * 5:
         raise NotRun("--heads is not of an FPN with five levels and three anchors a cell")
     size, device = case.image_sizes[0].tolist(), options.device

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from rpnkit.cli import main
+from support.cases import ROOT
 from tests.cli.running import rpnkit
 from tests.cli.small import QUICK, assert_refused, contents, fill_folder
 
@@ -112,7 +113,7 @@ def test_any_exception_is_one_message(monkeypatch, capsys, fault, message):
         ["bench", "rpn.onnx", "--data", "loop", *QUICK],
         ["deploy", "rpn.onnx", "--data", "heads.npz", "-o", "loop"],
         ["run", "toy.onnx", "photo.png", "-o", "loop"],
-        ["package", "toy.onnx", "-o", "loop"],
+        ["package", ROOT / "tests/data/format_1/detector.onnx", "-o", "loop"],
     ],
 )
 def test_a_loop_of_links_is_refused_by_its_name(arguments):

@@ -73,5 +73,6 @@ def measure_rounding(source: Source, inputs: Mapping[str, Array]) -> Rounding:
         rounded = deltas()
     error = np.nan_to_num(float((rounded - exact).float().norm() / exact.float().norm()))
     is_exact = exact.device.type == "cpu" and exact.dtype == torch.float32  # on a GPU, PyTorch uses TF32 by default
-    roughness = round(float(np.clip(error / _USUAL_ERROR, 1, MAX_ROUGHNESS)), 1)
+    box_heads = 1 + len(source.spec.steps_of("refine_boxes"))  # each adds its own rounding to the last one's boxes
+    roughness = round(min(max(float(error) / _USUAL_ERROR, 1) * box_heads, MAX_ROUGHNESS), 1)
     return Rounding(roughness=roughness, arithmetic="fp32" if is_exact else "tf32")

@@ -1,6 +1,8 @@
 """LazyConfigs, projects' configs, and the models that are refused."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -113,6 +115,12 @@ def test_a_lazy_config_takes_its_own_keys_and_the_checkpoints_class_count(lazy):
     spec = load_source(extended(lazy[0], "model.roi_heads.num_classes = 80"), lazy[1], overrides).spec
     assert (spec.detections.num_classes, spec.detections.nms_thresh) == (4, 0.3)
     assert (spec.preprocess.min_size, spec.preprocess.max_size, spec.assumed) == (128, 256, {})
+
+
+def test_reading_a_lazy_config_prints_no_traceback(lazy):
+    script = f"from rpnkit import ProposalSpec; ProposalSpec.from_file({str(lazy[0])!r})"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Traceback" not in done.stderr
 
 
 def test_a_lazy_config_may_resize_to_one_size(lazy):

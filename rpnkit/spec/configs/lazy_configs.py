@@ -24,7 +24,9 @@ def load_lazy(path: StrPath) -> Any:
             "Install rpnkit in the environment that trained the model."
         )
     from detectron2.config import LazyConfig
+    from detectron2.utils.file_io import PathManager
 
+    PathManager.set_logging(False)  # iopath's usage log is broken, and prints a traceback on the first file
     function_route = f"If it builds a model, name the function, as in {path}:function."
     try:
         config = LazyConfig.load(str(path))

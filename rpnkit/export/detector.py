@@ -16,6 +16,7 @@ from rpnkit.export.rows import PadRows, pack_all_rows, pack_rows
 from rpnkit.export.tracing import stage
 from rpnkit.reference import Detector, operations
 from rpnkit.reference.cascade import class_probabilities, refine_boxes
+from rpnkit.runtime.formats.block_sizes import block_rows
 from rpnkit.spec import Backend, Step
 from rpnkit.spec.record import Record
 
@@ -59,8 +60,12 @@ def _roi_align(step: Step, rows: Any, features: Sequence[Tensor], boxes: Tensor,
     spec = step.spec
     features = [features[level] for level in spec.features]
     bodies = {"": MultiLevelRoiAlign(spec), "_cuda": OperatorRoiAlign(spec), "_plain": SampledRoiAlign(spec)}
-    shape = (rows, features[0].shape[1], spec.output_size, spec.output_size)
-    return stage(f"MultiLevelRoiAlign_{step.name}", bodies, [*features, boxes, counts], [(torch.float32, shape)])
+    name, channels = f"MultiLevelRoiAlign_{step.name}", features[0].shape[1]
+    outputs = [(torch.float32, (rows, channels, spec.output_size, spec.output_size))]
+    if (block := block_rows(step, boxes.shape[1], channels)) < boxes.shape[1]:
+        # The graph makes no use of this call. Its body rides along, for plugins/row_blocks.py.
+        stage(name, {f"_rows_{block}": SampledRoiAlign(spec)}, [*features, boxes[:, :block], counts], outputs)
+    return stage(name, bodies, [*features, boxes, counts], outputs)
 
 
 class _WithSpec(nn.Module):

@@ -189,7 +189,8 @@ class Parity(Record):
         lines += [*self.spec_differences, *self.notes]
         lines += [f"Excused, {count:,}: {EXCUSES[excuse]}." for excuse, count in self.excused.items()]
         differing = [image for image in self.images if image.differences]
-        differing += [image for rerun in self.reruns for image in rerun.failing]
+        if not any(image.failures for image in differing):  # otherwise the reruns only repeat those
+            differing += {image.name: image for rerun in self.reruns for image in rerun.failing}.values()
         differing.sort(key=lambda image: image.badness, reverse=True)
         for image in differing[:_SHOWN_IMAGES]:
             count = len(image.differences) + image.unlisted

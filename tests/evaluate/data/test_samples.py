@@ -9,10 +9,10 @@ from safetensors.numpy import save_file
 
 from rpnkit.errors import InputError
 from rpnkit.evaluate.data.samples import find_data, read_sample
-from rpnkit.spec import ModelSpec
+from rpnkit.spec import ModelSpec, standard_steps
 from support.cases import hard_case, small_spec
 
-SPEC = ModelSpec(kind="postprocessor", proposals=small_spec())
+SPEC = ModelSpec.of_postprocessor(small_spec())
 # Whole eighths, which every float type holds exactly.
 FEEDS = {
     name: array if name == "image_sizes" else (array * 8).round() / 8
@@ -120,4 +120,4 @@ def test_folders_are_searched_and_files_of_one_name_are_told_apart(tmp_path):
 def test_channels_last_images_are_refused_before_a_reference_sees_them(tmp_path):
     np.savez(tmp_path / "a.npz", images=np.zeros((64, 96, 3)), image_sizes=[64, 96])
     with pytest.raises(InputError, match="channels-last"):
-        read(tmp_path / "a.npz", SPEC.replace(kind="proposer"))
+        read(tmp_path / "a.npz", ModelSpec(steps=standard_steps(small_spec())))

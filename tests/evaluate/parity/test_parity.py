@@ -255,11 +255,11 @@ def test_a_proposer_passes_on_a_blank_frame_and_random_last_rows_fail(tmp_path):
         outputs["boxes"][:, 210:] = np.hstack([corners, corners + 5])
 
     with load(path := exported_seeded(False, proposals_only=True), threads=1) as model:
-        source = load_source(SOURCE, proposals_only=True)
+        source = load_source(seeded.faster_rcnn(), proposals_only=True)
         for photo in (np.zeros((240, 320, 3), np.uint8), seeded.photo()):
             reference = open_reference(model.spec, photo, "it", lambda: source)
             parity = verify(path, model, reference)
-            assert parity.passed and [stage.name for stage in parity.stages] == STAGES[:4]
+            assert parity.passed and [stage.name for stage in parity.stages] == STAGES[:4], parity.summary()
         model.traits = replace(model.traits, arithmetic="tf32", keeps_tie_order=False)
         assert not verify(path, with_outputs_changed(model, invent_the_last_rows), reference).passed
 

@@ -23,6 +23,7 @@ _NO_PART_OF_A_BODY = (
     "check",
     "conditions",
     "deformable",
+    "group_norms",
     "limits",
     "masks",
     "model",

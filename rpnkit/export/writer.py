@@ -20,6 +20,7 @@ from rpnkit.errors import InputError, require, unknown_name
 from rpnkit.export.check import check_end_to_end, check_file
 from rpnkit.export.conditions import Conditions
 from rpnkit.export.end_to_end import end_to_end_recipe, take_photos
+from rpnkit.export.group_norms import sum_group_norms_by_row
 from rpnkit.export.networks import as_source, trace_source
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.quantization import Calibration, calibration_photos, quantize_networks
@@ -139,6 +140,7 @@ def _for_each_device(model: ir.Model, spec: ModelSpec, inline: bool) -> list[byt
 
 def _tune(model: ir.Model, spec: ModelSpec, inline: bool) -> None:
     """Make the traced graph the one that the file holds."""
+    sum_group_norms_by_row(model)
     if spec.precision != "fp16" and not inline:  # a flat file could not be switched back for a GPU
         add_winograd_bodies(model)
     select_bodies(model, spec.target)

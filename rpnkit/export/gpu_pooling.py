@@ -1,6 +1,7 @@
 """The bodies of MultiLevelRoiAlign for a GPU: one for ONNX Runtime's CUDA provider, one for TensorRT's layers."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ class OperatorRoiAlign(nn.Module):
             width, height = sides(boxes * (1 / stride) - 0.5).split(1, 1)
             off_the_map = torch.tensor([-4.0, -4.0, -3.0, -3.0]) * stride
             boxes = torch.where((width > 0) & (height > 0), boxes, off_the_map)
-        settings: dict[str, str | int | float] = {
+        settings: dict[str, Any] = {
             "coordinate_transformation_mode": "half_pixel" if spec.aligned else "output_half_pixel",
             "output_height": bins,
             "output_width": bins,

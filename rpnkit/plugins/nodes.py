@@ -97,8 +97,9 @@ def insert_plugins(graph: ir.Graph, spec: ModelSpec, *, fused: bool) -> None:
 
 def _stage_writing(graph: ir.Graph, spec: ModelSpec, step: Step) -> ir.Node:
     """The last of a step's function calls. A user's own network may go on to change the proposals' outputs."""
+    outputs = {spec.graph_name(name) for name in step.outputs}
     for node in graph:
-        writes_output = any(value.name in map(spec.graph_name, step.outputs) for value in node.outputs)
+        writes_output = any(value.name in outputs for value in node.outputs)
         is_merge = step.operation == "propose" and node.op_type.startswith("MergeLevels")
         if node.domain == DOMAIN and (writes_output or is_merge):
             return node

@@ -52,7 +52,7 @@ class Detector(nn.Module):
 
 def by_file_name(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
     """`tensors`, with each list by level spread out as `features_0`, `features_1` and so on."""
-    spread = {}
+    spread: dict[str, Tensor] = {}
     for name, value in tensors.items():
         if name in PER_LEVEL:
             spread |= {f"{name}_{level}": tensor for level, tensor in enumerate(value)}

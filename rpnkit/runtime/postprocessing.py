@@ -51,9 +51,9 @@ def drops_empty_boxes(spec: ModelSpec) -> bool:
 def _in_photo_pixels(spec: ModelSpec, found: Detections) -> Detections:
     resized = found.resized_size or found.photo_size
     corner = np.array(found.photo_size[::-1] * 2, np.float32)
-    boxes = found.boxes * (corner / np.array(resized[::-1] * 2, np.float32))
+    boxes: NDArray[Any] = found.boxes * (corner / np.array(resized[::-1] * 2, np.float32))
     if not drops_empty_boxes(spec):
         return replace(found, boxes=boxes)
     boxes = boxes.clip(0, corner)
-    is_empty = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
+    is_empty = (boxes[:, 2] <= boxes[:, 0]) | (boxes[:, 3] <= boxes[:, 1])
     return replace(found, boxes=boxes).select(~is_empty)

@@ -77,7 +77,7 @@ def as_list(values: T | Iterable[T] | None) -> list[T]:
     """An option that may be given once, or several times."""
     if values is None:
         return []
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]  # type: ignore[list-item]
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
 def as_path(path: StrPath | None) -> Path | None:

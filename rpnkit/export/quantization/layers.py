@@ -88,7 +88,7 @@ def _has_stored_weights(node: ir.Node) -> bool:
 
 
 def _filter_axis(node: ir.Node) -> int:
-    return 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
+    return 0 if node.op_type == "Conv" or node.attributes.get_int("transB") == 1 else 1
 
 
 def _short_name(weights_name: str) -> str:

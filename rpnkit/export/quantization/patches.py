@@ -39,7 +39,7 @@ def all_patches(node: ir.Node, features: NDArray[Any], kernel: tuple[int, ...]) 
     if top or left or bottom or right:
         features = np.pad(features, ((0, 0), (0, 0), (top, bottom), (left, right)))
     spans = tuple((side - 1) * dilation + 1 for side, dilation in zip(kernel, dilations, strict=True))
-    windows = sliding_window_view(features, spans, axis=(2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(features, spans, axis=(2, 3))
     return np.moveaxis(windows[:, :, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]], 1, 3)
 
 

@@ -135,7 +135,8 @@ class _Rounding:
     def _dequantized_weights(self, layer: Layer, before: ir.Node) -> ir.Value:
         if layer not in self.weights:
             integers, scales = self.layers[layer]
-            parts = {"integers": integers, "scale": scales, "zero_point": np.zeros(len(scales), np.int8)}
+            zeros = np.zeros(len(scales), np.int8)
+            parts: dict[str, np.ndarray] = {"integers": integers, "scale": scales, "zero_point": zeros}
             stored = [
                 ir.val(f"{layer.weights_name}_{part}", const_value=ir.tensor(array)) for part, array in parts.items()
             ]

@@ -228,7 +228,8 @@ def _parse(name: str, body: str, settings: dict[str, Any]) -> ir.Function:
     function = ir.serde.deserialize_function(onnx.parser.parse_function(text))
     for node in list(function):
         if node.op_type == "Identity":  # a convolution with no ReLU is then just that on a GPU
-            ir.convenience.replace_all_uses_with(node.outputs, node.inputs, replace_graph_outputs=True)
+            assert node.inputs[0] is not None
+            node.outputs[0].replace_all_uses_with(node.inputs[0], replace_graph_outputs=True)
             function.remove(node, safe=True)
     return function
 

@@ -40,11 +40,12 @@ def _subclass(inference: type[Accelerated], base: type) -> Any:
     return type(f"Accelerated{base.__name__}", (inference, base), {"framework_class": base, "__module__": __name__})
 
 
-def _blank(inference: type[Accelerated], base: type) -> Any:
+def _blank(inference: type, base: type) -> Any:
     return object.__new__(_subclass(inference, base))
 
 
-def put_in_front(inference: type[Accelerated], view: nn.Module) -> None:
+def put_in_front(inference: type, view: nn.Module) -> None:
+    """`inference` is a subclass of `Accelerated`."""
     view.__class__ = _subclass(inference, framework_class(view))
 
 

@@ -40,7 +40,8 @@ def read_model(model: nn.Module, inputs: Mapping[str, Any], proposals_only: bool
     detector = wire(view, layout).eval()
     known = {*inputs, *([FORMAT] if getattr(model, "input_format", None) else [])}
     detector.spec = detector.spec.replace(assumed=as_assumed({k: v for k, v in defaults.items() if k not in known}))
-    original = Detectron2Original(model, detector.spec, detector.get_submodule("backbone").names)
+    backbone: Any = detector.backbone
+    original = Detectron2Original(model, detector.spec, backbone.names)
     require_same_inference(original, layout.overrides)
     return Source.of_detector(detector, original), layout
 
@@ -53,8 +54,9 @@ def config_source(
     proposals_only: bool,
 ) -> Source:
     """`config` is None for a LazyConfig."""
+    spare: tuple[str, ...] = ()
     if config is None:
-        (model, inputs), spare = from_lazy(path, checkpoint, overrides, proposals_only), ()
+        model, inputs = from_lazy(path, checkpoint, overrides, proposals_only)
     else:
         model, inputs, spare = from_yaml(path, config, checkpoint, overrides, proposals_only)
     if not isinstance(model, GeneralizedRCNN | ProposalNetwork):

@@ -55,7 +55,7 @@ def find_overrides(model: nn.Module, parts: Iterable[Part]) -> list[Override]:
     overrides = []
     for part in parts:
         found, name = part.of(model), part.path or "the model"
-        if not isinstance(found, part.stock):
+        if not issubclass(type(found), part.stock):
             kind = "absent" if found is None else type(found).__name__
             refuse(f"{name}, which is {kind}", f"It needs a {part.stock.__name__}. {part.remedy}".strip())
         if "forward" in part.methods and (found._forward_hooks or found._forward_pre_hooks):

@@ -119,7 +119,7 @@ def read_content(path: StrPath) -> Any:
 
 def _refuse_torchscript(path: StrPath) -> None:
     """`torch.load` would hand such an archive to `torch.jit.load`, which runs its code."""
-    if "constants.pkl" in torch._C.PyTorchFileReader(str(path)).get_all_records():  # type: ignore[attr-defined]
+    if "constants.pkl" in torch._C.PyTorchFileReader(str(path)).get_all_records():
         raise InputError(f"{path} is a TorchScript program, not a checkpoint. {RESAVE}")
 
 

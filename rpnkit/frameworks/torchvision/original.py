@@ -51,7 +51,7 @@ class TorchvisionOriginal(Original):
         with self.running():
             self._watch_maps(maps.__setitem__)
             found = self.call(photo)
-        rows = {name: found[name] for name in ("boxes", "scores", "labels") if name in found}
+        rows: dict[str, Tensor] = {name: found[name] for name in ("boxes", "scores", "labels") if name in found}
         rows |= {name: per_image[0] for name, per_image in maps.items()}
         pasted = found["masks"][:, 0] > _MASK_THRESHOLD if "masks" in rows else None
         detections = host_detections(self.spec, photo, rows, pasted)

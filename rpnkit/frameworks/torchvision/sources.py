@@ -39,7 +39,7 @@ def stock_source(
     published, is_certain = recognise(name, checkpoint) if checkpoint else (None, False)
     model = build_stock(name, checkpoint, {**settings_of(name, published), **overrides})
     source = as_source(model, {}, proposals_only)
-    if is_certain:  # torchvision's defaults are those of its own weights
+    if published and is_certain:  # torchvision's defaults are those of its own weights
         names, detections = published.meta["categories"][1:], source.spec.detections
         return source.describe(class_names=names) if detections and detections.num_classes == len(names) else source
     unused = ("box_", "bbox_") if proposals_only else ()

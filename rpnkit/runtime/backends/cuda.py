@@ -93,7 +93,7 @@ class Stream:
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
         """Host memory that the GPU copies to and from by itself. It must not be touched after `close`."""
         self._pinned_blocks.append(int(call("cuMemHostAlloc", size, 0)))
-        return np.frombuffer((ctypes.c_char * size).from_address(self._pinned_blocks[-1]), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._pinned_blocks[-1]))
 
     def wait(self) -> None:
         call("cuStreamSynchronize", self.handle)

@@ -15,7 +15,7 @@ from rpnkit.spec import ModelSpec
 Feeds = Mapping[str, NDArray[Any] | DeviceArray]
 Outputs = dict[str, NDArray[Any]]
 Timings = dict[str, float]
-Arithmetic = Literal["fp32", "tf32", "fp16"]
+Arithmetic = Literal["fp32", "tf32", "fp16", "int8"]
 
 
 @dataclass(frozen=True)

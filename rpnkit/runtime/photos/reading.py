@@ -94,7 +94,8 @@ def _decode(file: BinaryIO, bit_depth: int | None, spec: ModelSpec | None) -> Pi
         samples = depth.deep_samples(image, file)
         pixels = _for_model(replace(samples, values=_with_channels(samples.values, channels)), bit_depth, spec)
         if (turn := _turn(image)) is not None:
-            pixels = np.dstack([Image.fromarray(plane).transpose(turn) for plane in pixels.transpose(2, 0, 1)])
+            planes = [Image.fromarray(plane).transpose(turn) for plane in pixels.transpose(2, 0, 1)]
+            pixels = np.dstack([np.asarray(plane) for plane in planes])
         return pixels if pixels.shape[2] == channels else pixels.repeat(channels, axis=2)
 
 

@@ -30,7 +30,7 @@ def resize(photo: Bytes, height: int, width: int) -> Bytes:
     if _is_unusual(old_height, old_width, height, width):
         return np.dstack([_by_pillow(plane, height, width) for plane in photo.transpose(2, 0, 1)])
     # One name for every step, so that each frees the one before: fresh memory costs as much as the arithmetic.
-    pixels = cv2.transpose(photo.reshape(old_height, -1))
+    pixels: Any = cv2.transpose(photo.reshape(old_height, -1))
     pixels = _resize_rows(pixels.reshape(old_width, -1), width)
     pixels = cv2.transpose(pixels.reshape(-1, old_height))
     return _resize_rows(pixels, height).reshape(height, width, channels)

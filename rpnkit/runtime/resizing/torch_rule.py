@@ -42,7 +42,7 @@ def interpolate(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> N
 def _enlarge(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
     """OpenCV reads at torch's places if it is given torch's steps."""
     rows, plane = _planar_rows(photo), np.empty(photo.shape[:2], np.float32)
-    fy, fx = (1 / float(np.float32(old / new)) for old, new in zip(plane.shape, target.shape[1:], strict=True))
+    fy, fx = (1 / float(np.float32(old / new)) for old, new in zip(photo.shape[:2], target.shape[1:], strict=True))
     used_ipp = cv2.ipp.useIPP()
     cv2.ipp.setUseIPP(False)  # for this thread only; Intel's routine works out its own places
     try:

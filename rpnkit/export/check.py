@@ -77,7 +77,8 @@ def check_end_to_end(content: bytes, source: Source, spec: ModelSpec) -> None:
     inner_spec = spec.replace(end_to_end=False)
     photo = made_up_photo(*_cheap_photo_size(inner_spec), source.spec.preprocess)
     (batch,) = runtime.preprocess(inner_spec, [photo])
-    recording = source.original.record(1, *batch.inputs["images"].shape[2:], "cpu")  # type: ignore[call-arg, arg-type]
+    height, width = batch.inputs["images"].shape[2:]
+    recording = source.original.record(1, height, width, "cpu")
     inner_names = {name: spec.graph_name(name) for name in spec.output_names}
     try:
         file = PlantedFile(content, [*inner_spec.input_names, *inner_names.values()])

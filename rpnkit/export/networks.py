@@ -127,8 +127,9 @@ def trace_postprocessor(spec: ModelSpec, dtype: torch.dtype) -> ir.Model:
 def _trace_own_network(source: Source, examples: Sequence[Example]) -> tuple[ir.Model, SizeWatcher]:
     spec, watcher = source.spec, SizeWatcher(source.exportable)
     assert source.original is not None
+    height, width = examples[0][0].shape[2:]
     try:  # an eager run gives plainer errors: a head that does not fit its spec, or wrong outputs
-        source.original.record(1, *examples[0][0].shape[2:], "cpu")  # type: ignore[call-arg, arg-type]
+        source.original.record(1, height, width, "cpu")
     except (MemoryError, RpnkitError):
         raise
     except Exception as error:  # it is the user's code

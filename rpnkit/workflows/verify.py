@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rpnkit.evaluate.data.samples import Data
 from rpnkit.evaluate.parity import references, verification
@@ -50,7 +50,7 @@ def verify(
     if name is None or references.is_saved_reference(name):
         options.refuse("without --reference SOURCE")
     with load(model, device, threads) as loaded:
-        open_source = partial(options.open, reference, loaded.spec.kind != "detector", progress)
+        open_source = partial(options.open, cast(SourceLike, reference), loaded.spec.kind != "detector", progress)
         opened = references.open_reference(loaded.spec, data, name, open_source, bit_depth)
         inputs = [model, sidecar_path(model), *options.files(reference), *opened.files]
         check_outputs([save_reference, json, html, dump and Path(dump, "0")], inputs)

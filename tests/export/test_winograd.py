@@ -98,7 +98,18 @@ def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
         ("y = Conv <pads = [1, 1, 0, 0]> (x, w)", 0),
         (f"y = Conv {SAME} (x, narrow)", 0),
     ],
-    ids="frozen-norm group-norm read-before-relu shared rpn-head grouped dilated strided uneven-pads narrow".split(),
+    ids=[
+        "frozen-norm",
+        "group-norm",
+        "read-before-relu",
+        "shared",
+        "rpn-head",
+        "grouped",
+        "dilated",
+        "strided",
+        "uneven-pads",
+        "narrow",
+    ],
 )
 def test_only_plain_wide_convolutions_are_rewritten_whatever_is_around_them(nodes, calls):
     assert_same_outputs(nodes, [(2, 26, 31)], calls)

@@ -5,9 +5,7 @@ import sys
 
 import pytest
 
-from scripts.gpu_checks.__main__ import rows
 from support.cases import ROOT
-from support.gpu.workload import Options
 from tests.conftest import HAS_GPU
 
 
@@ -62,9 +60,13 @@ def test_a_section_runs_where_the_packages_of_the_others_are_missing(tmp_path, w
     assert report["sections"][left_out] == [{"name": "the section", "passed": None, "reason": f"it needs {without[0]}"}]
 
 
+@pytest.mark.slow
 def test_a_check_whose_turn_comes_too_late_is_listed_as_not_run(tmp_path):
-    late = list(rows("accelerated", Options(dry_run=True, heads=None, folder=str(tmp_path)), end=0))
-    assert [(row["passed"], "--only accelerated" in row["reason"]) for row in late] == [(None, True)]
+    request = json.dumps({"options": {"dry_run": True, "heads": None, "folder": str(tmp_path)}, "end": 0})
+    section = [sys.executable, "-m", "scripts.gpu_checks", "accelerated", tmp_path / "log", request]
+    subprocess.run(section, cwd=ROOT, check=True)
+    late = json.loads((tmp_path / "log").read_text())
+    assert late["passed"] is None and "--only accelerated" in late["reason"]
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")

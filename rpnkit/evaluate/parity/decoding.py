@@ -82,8 +82,9 @@ def _check_points(expected: Arrays, found: Arrays, rows: Rows) -> StageCheck:
 
 
 def _stage(name: str, error: float, limit: float, unit: str, fault: str) -> StageCheck:
-    status = "diverges" if fault else "agrees"
-    return StageCheck(name=name, status=status, error=error, tolerance=limit, unit=unit, detail=fault)
+    return StageCheck(
+        name=name, status="diverges" if fault else "agrees", error=error, tolerance=limit, unit=unit, detail=fault
+    )
 
 
 class Decoding(NamedTuple):

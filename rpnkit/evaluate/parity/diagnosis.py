@@ -118,7 +118,7 @@ class Diagnosis:
     def _picking(self, step: Step) -> _Measured | None:
         """From the file's own logits this is exact. A file of format 1 has none, so its head's rounding shows here."""
         outputs = self._run(step)
-        limit = _POOLING if step.inputs[0] in self.deployed else self.tolerance and self.tolerance.mask
+        limit = _POOLING if step.inputs[0] in self.deployed else self.tolerance.mask if self.tolerance else None
         return self._compare(outputs, limit, absolute=True)
 
     def _proposals(self, step: Step) -> _Measured:
@@ -159,7 +159,7 @@ class Diagnosis:
         self._next_inputs |= {name: self._tensor(name) for name in step.outputs}
 
     def _rounded(self, outputs: Mapping[str, Any], part: Any = ()) -> _Measured | None:
-        return self._compare(outputs, self.tolerance and self.tolerance.network, part)
+        return self._compare(outputs, self.tolerance.network if self.tolerance else None, part)
 
     def _compare(
         self, outputs: Mapping[str, Any], limit: float | None, part: Any = (), absolute: bool = False

@@ -122,7 +122,7 @@ class Rerun(Record):
     failing: tuple[ImageParity, ...] = ()
 
     @property
-    def title(self) -> str:
+    def heading(self) -> str:
         return f"At batch {self.batch}" + (f", in the file's own {self.bodies} bodies" if self.bodies else "")
 
 
@@ -185,7 +185,7 @@ class Parity(Record):
         if self.first_divergence:
             lines.append(f"First stage that diverges: {self.first_divergence}.")
         lines += [f"  {stage.line}" for stage in self.stages]
-        lines += [f"{rerun.title}: {rerun.verdict}" for rerun in self.reruns]
+        lines += [f"{rerun.heading}: {rerun.verdict}" for rerun in self.reruns]
         lines += [*self.spec_differences, *self.notes]
         lines += [f"Excused, {count:,}: {EXCUSES[excuse]}." for excuse, count in self.excused.items()]
         differing = [image for image in self.images if image.differences]

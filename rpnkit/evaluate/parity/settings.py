@@ -25,7 +25,7 @@ def spec_differences(model: ModelSpec, reference: ModelSpec) -> list[str]:
 
 
 def _settings(spec: ModelSpec) -> dict[str, Any]:
-    by_step = {step.name: step.spec.model_dump(mode="json") if step.spec else {} for step in spec.steps}
+    by_step: dict[str, Any] = {s.name: s.spec.model_dump(mode="json") if s.spec else {} for s in spec.steps}
     recipe = spec.preprocess and spec.preprocess.to_dict() | {"size_rule": spec.preprocess.sizing}
     return {"preprocess": recipe, **by_step}
 

@@ -19,6 +19,7 @@ from rpnkit.spec.quantization import QuantizationSpec
 
 # Past these, an image lists only its first few differences, so that memory stays flat. The totals count them all.
 _LISTED_IN_ALL, _LISTED_PER_IMAGE, _LISTED_AT_LEAST = 20_000, 500, 3
+_BOX_KINDS: tuple[Kind, ...] = ("missing", "changed", "extra", "reordered")
 _LOSSY_MAP_ERROR = 0.25  # an INT8 model's boxes move, and its masks with them; unrelated masks differ by 0.4
 _LEAST_BUDGET = 0.5  # of harm, however few the images: one flipped proposal changes a few weak boxes
 
@@ -111,9 +112,10 @@ class Tally:
         matches = f"{self.matched:,} of {self.expected:,} boxes match on {len(self.images):,} image(s)"
         if not (total := self.kinds.total()):
             return f"{matches}."
-        words = {"missing": "missing", "changed": "changed", "extra": "extra", "reordered": "reordered"}
-        words["fault"] = "image(s) with a faulty output"
-        kinds = ", ".join(f"{self.kinds[kind]:,} {word}" for kind, word in words.items() if self.kinds[kind])
+        counts = [f"{self.kinds[kind]:,} {kind}" for kind in _BOX_KINDS if self.kinds[kind]]
+        if faulty := self.kinds["fault"]:
+            counts.append(f"{faulty:,} image(s) with a faulty output")
+        kinds = ", ".join(counts)
         harmless, failing = self.causes["harmless"], self.causes[None]
         outcomes = {"have a witness": total - harmless - failing, "are harmless": harmless, "have no excuse": failing}
         shares = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items() if count)
@@ -172,7 +174,9 @@ def _malformed(example: Example, fault: str) -> ImageParity:
     expected = example.answer.rows
     differences = [Difference(kind="fault", reason=f"The model's output {fault}")]
     differences += [expected.difference(row, "missing", "The output is malformed.") for row in range(len(expected))]
-    return ImageParity(name=example.name, expected=len(expected), found=0, differences=differences, stage="output")
+    return ImageParity(
+        name=example.name, expected=len(expected), found=0, differences=tuple(differences), stage="output"
+    )
 
 
 def _without(image: ImageParity, excuses: Collection[Excuse]) -> ImageParity:

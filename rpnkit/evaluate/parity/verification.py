@@ -144,7 +144,8 @@ class _Verification:
             return Rerun(batch=size, bodies=bodies, passed=False, verdict=f"The model does not run. {error}")
         verdict = tally.close()
         failing = sorted((image for image in tally.images if image.failures), key=lambda image: image.badness)
-        return Rerun(batch=size, bodies=bodies, passed=not tally.failures, verdict=verdict, failing=failing[-WORST:])
+        worst = tuple(failing[-WORST:])
+        return Rerun(batch=size, bodies=bodies, passed=not tally.failures, verdict=verdict, failing=worst)
 
     def _new_tally(self, model: Model) -> Tally:
         tolerance, any_tie_order = self._tolerance(model), not model.traits.keeps_tie_order
@@ -189,7 +190,7 @@ class _Verification:
         if diverging:
             faults.append(f"The stage {diverging} diverges.")
         if not main.failures:  # otherwise the reruns only repeat that failure
-            faults += [f"{rerun.title}: {rerun.verdict}" for rerun in reruns if not rerun.passed][:1]
+            faults += [f"{rerun.heading}: {rerun.verdict}" for rerun in reruns if not rerun.passed][:1]
         sentences += filter(None, faults)
         main.faults += filter(None, faults)
         notes = self._notes(model)

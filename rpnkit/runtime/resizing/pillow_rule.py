@@ -5,6 +5,7 @@ weight is cut into a coarse and a fine part, whose sums are both exact in any or
 """
 
 from functools import lru_cache
+from typing import Any
 
 import cv2
 import numpy as np

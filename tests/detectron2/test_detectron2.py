@@ -21,8 +21,6 @@ from support.seeded_detectron2 import spread
 from tests.cli.running import rpnkit as run
 from tests.detectron2.small import assert_same, instances, photos, predict, predictor, write_files
 
-TINY = {"INPUT.MIN_SIZE_TEST": 224, "INPUT.MAX_SIZE_TEST": 360}
-
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
@@ -163,11 +161,8 @@ def test_a_function_source_takes_the_input_settings(files, tmp_path):
     (tmp_path / "mine.py").write_text(
         f"from tests.detectron2.small import predictor\ndef model(): return predictor({str(files[0])!r}, None).model"
     )
-    source = load_source(f"{tmp_path}/mine.py:model", files[1], TINY)
-    assert (source.spec.preprocess.min_size, list(source.spec.assumed)) == (
-        224,
-        ["INPUT.FORMAT"],
-    )
+    source = load_source(f"{tmp_path}/mine.py:model", files[1], {"INPUT.MIN_SIZE_TEST": 224})
+    assert (source.spec.preprocess.min_size, list(source.spec.assumed)) == (224, ["INPUT.MAX_SIZE_TEST"])
     photo = photos()[0]
     assert_match([through_the_reference(source, photo)], predict(predictor(*files), [photo]))
 

@@ -1,5 +1,6 @@
 """Layers of mmcv and mmdetection that do not trace as they are written, and equal ones that do."""
 
+import math
 from typing import Any
 
 import torch
@@ -43,12 +44,30 @@ class _ModulatedWithOffsets(_Deformable):
         return super().forward(features, offset, mask_logits.sigmoid())
 
 
+class _PositionalAttention(cnn.GeneralizedAttention):
+    """Counts its positions in whole numbers. PyTorch's exporter mixes up the types of a range that ends at a float."""
+
+    def get_position_embedding(
+        self, height: int, width: int, key_height: int, key_width: int, step: int, key_step: int, *options: Any
+    ) -> tuple[Tensor, Tensor]:
+        device, dtype, channels = options
+        periods = 1000 ** (4 / channels * torch.arange(math.ceil(channels / 4), device=device).to(dtype))
+
+        def waves(queries: int, keys: int) -> Tensor:
+            gaps = torch.arange(queries, device=device)[:, None] * step - torch.arange(keys, device=device) * key_step
+            angles = gaps.to(dtype)[:, :, None] * self.position_magnitude / periods
+            return torch.cat([angles.sin(), angles.cos()], 2)
+
+        return waves(width, key_width), waves(height, key_height)
+
+
 # Each takes over the attributes of the module that it stands in for.
 _STAND_INS: dict[type, type[nn.Module]] = {
     ops.DeformConv2d: _Deformable,
     ops.ModulatedDeformConv2d: _Deformable,
     ops.DeformConv2dPack: _DeformableWithOffsets,
     ops.ModulatedDeformConv2dPack: _ModulatedWithOffsets,
+    cnn.GeneralizedAttention: _PositionalAttention,
     ShiftWindowMSA: GatheredWindowAttention,
 }
 _NO_ONNX_FORM = {

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _PHOTOS = 200
 
 def run(track: Track) -> Iterator[Result]:
     """Both sides use every core, and their times include starting up."""
+    track = replace(track, clock=time.perf_counter)  # our own CPU time leaves out theirs
     with tempfile.TemporaryDirectory() as name:
         photos, ours, theirs = (Path(name, part) for part in ("photos", "ours.json", "theirs.json"))
         photos.mkdir()

@@ -73,16 +73,16 @@ def seeded_model(config):
         torch.manual_seed(0)
         model = init_detector(config.copy(), palette="random", device="cpu")
     del model.dataset_meta["classes"]  # COCO's, whatever the model
-    return spread(model)
+    return spread(model, photos()[0])
 
 
-def spread(model):
+def spread(model, picture):
     random = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         if not weight.any() and not name.endswith("bias"):  # as offsets and position biases start
             weight.data.normal_(0, 0.2, generator=random)
     init_default_scope("mmdet")
-    return seeded.spread(model, photos()[0], lambda photo: predict(model, [photo]), _DEVIATIONS)
+    return seeded.spread(model, picture, lambda photo: predict(model, [photo]), _DEVIATIONS)
 
 
 def save(model, folder):

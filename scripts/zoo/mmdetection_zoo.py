@@ -8,6 +8,7 @@ import yaml
 
 from rpnkit.frameworks import load_source
 from support.mmdetection import ZOO, save, spread
+from support.seeded import photo
 
 _CHEAP = {
     "test_dataloader.dataset.pipeline.1.scale": [320, 200],
@@ -30,4 +31,5 @@ def configs() -> dict[Path, bool]:
 
 def seeded(config: Path, folder: Path) -> tuple[Path, dict[str, Any]]:
     model = load_source(config, overrides=_CHEAP, random_weights=True).original.model
-    return save(spread(model), folder)[1], _CHEAP
+    # Spread on a picture of the kind that is verified. On another kind a deep model's scores saturate, and tie.
+    return save(spread(model, photo()), folder)[1], _CHEAP

@@ -17,9 +17,9 @@ from support.cases import ROOT, small_detector
 @cache
 def _folder():
     """Named after the code that decides the files' content, so that no run meets a stale one."""
-    sources = sorted(
-        p for part in ("export", "reference", "spec", "frameworks") for p in (ROOT / "rpnkit" / part).rglob("*.py")
-    )
+    parts = ("export", "reference", "spec", "frameworks", "runtime/formats")
+    sources = sorted(path for part in parts for path in (ROOT / "rpnkit" / part).rglob("*.py"))
+    sources += [Path(seeded.__file__), Path(families.__file__)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
     folder = Path(os.environ.get("RPNKIT_TEST_MODELS") or Path(tempfile.gettempdir()) / f"rpnkit-models-{digest}")
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What an exported model is: its steps, its names and its recipe. This travels as JSON in the ONNX metadata."""
+"""What an exported model is: its steps, class names and pre-processing. It is stored as JSON in the ONNX metadata."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -189,6 +189,9 @@ def _settings(name: str, operation: str, stored: Any) -> Record | None:
 def _check_wiring(steps: tuple[Step, ...]) -> None:
     if len({step.name for step in steps}) != len(steps):
         raise ValueError("two steps have the same name.")
+    # A step's settings are stored under its name, where they would collide with a key of the model's own.
+    if taken := [step.name for step in steps if step.spec and step.name in (*ModelSpec.model_fields, "kind")]:
+        raise ValueError(f"a step is called {taken[0]}, which is a key of the metadata. Give it another name.")
     if sum(step.operation == "propose" for step in steps) != 1:
         raise ValueError("exactly one step must be `propose`.")
     written: set[str] = set()

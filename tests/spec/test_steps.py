@@ -50,6 +50,12 @@ def test_an_operation_that_a_backend_lacks_is_named():
         adapt(seeded.faster_rcnn()).trace(torch.zeros(1, 3, 64, 64), torch.tensor([[64, 64]]), lacking)
 
 
+def test_a_step_whose_settings_would_be_stored_under_another_key_is_refused():
+    steps = [step.model_copy(update={"name": "target"}) if step.name == "box_pooling" else step for step in SPEC.steps]
+    with pytest.raises(ValueError, match="target, which is a key of the metadata"):
+        ModelSpec(steps=steps)
+
+
 def test_a_network_that_is_missing_is_named():
     with pytest.raises(InputError, match="backbone needs a network"):
         Detector(SPEC, {})

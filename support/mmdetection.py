@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from mmdet.apis import inference_detector, init_detector
 from mmdet.models.backbones import ResNet
-from mmdet.models.backbones.resnet import Bottleneck
+from mmdet.models.backbones.resnet import BasicBlock, Bottleneck
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from PIL import Image
@@ -21,6 +21,7 @@ from support.comparing import found
 ZOO = Path(mmdet.__file__).parent / ".mim/configs"
 WIDTH = 16
 _SHALLOW = 14  # a depth of our own, with one block in each stage
+_FEW_BLOCKS = 6
 _DEVIATIONS = {"rpn_reg": 0.06, "fc_reg": 0.5, "fc_cls": 2.0, "conv_logits": 2.0, "conv_offset": 0.7}
 
 ResNet.arch_settings[_SHALLOW] = (Bottleneck, (1, 1, 1, 1))
@@ -81,6 +82,10 @@ def spread(model, picture):
     for name, weight in model.named_parameters():
         if not weight.any() and not name.endswith("bias"):  # as offsets and position biases start
             weight.data.normal_(0, 0.2, generator=random)
+    blocks = [block for block in model.backbone.modules() if isinstance(block, BasicBlock | Bottleneck)]
+    if len(blocks) > _FEW_BLOCKS:  # as in a trained network, each adds little; otherwise depth magnifies rounding
+        for block in blocks:
+            (block.norm3 if isinstance(block, Bottleneck) else block.norm2).weight.data.fill_(0.125)
     init_default_scope("mmdet")
     return seeded.spread(model, picture, lambda photo: predict(model, [photo]), _DEVIATIONS)
 

@@ -14,8 +14,9 @@ from rpnkit.reference.rows import real_rows
 from rpnkit.reference.sampling import Axis, axis_taps, box_axes
 from rpnkit.spec import RoiAlignSpec
 
-_CHUNK_VALUES = 1 << 18  # of taps or of pooled values at once, so that each step finds them in the cache
-_TRANSPOSED_PIXELS = 512  # at once. A map of 256x200x336 took 13 ms so, 22 ms whole, and 75 ms in PyTorch
+_CHUNK_VALUES = 1 << 18  # how many taps or pooled values are handled at once, so that they stay in the cache
+# Transposing a map of 256x200x336 took 13 ms in pieces of this many pixels, 22 ms whole, and 75 ms in PyTorch.
+_TRANSPOSED_PIXELS = 512
 _PIXELS_PER_SAMPLE = 4  # transposing this many costs what one sample costs the ordinary operator
 
 Taps = tuple[Tensor, Tensor]  # pixels and weights, each [n, bins, taps]
@@ -41,7 +42,7 @@ class Pooling:
             rois = torch.cat([image[here, None].float(), boxes[here]], 1)
             pooled[here] = roi_align(features[level].float(), rois, bins, scale, spec.sampling_ratio, spec.aligned)
         heights, widths = (axis.extent.long()[:, None, None] for axis in axes)
-        for members, (y, y_weights), x_taps in _alike(spec, axes, levels, summed.nonzero()[:, 0]):
+        for members, (y, y_weights), x_taps in _by_sample_count(spec, axes, levels, summed.nonzero()[:, 0]):
             y = (y + image[members, None, None] * heights[members]) * widths[members]
             _sum_taps(pooled.flatten(2).numpy(), members, pixels, levels[members], (y, y_weights), x_taps)
         return pooled
@@ -80,10 +81,10 @@ def _sum_taps(
             _transpose(list(sums.view(-1, cells, channels).numpy()), [pooled[row] for row in rows[part].tolist()])
 
 
-def _alike(
+def _by_sample_count(
     spec: RoiAlignSpec, axes: tuple[Axis, Axis], levels: Tensor, rows: Tensor
 ) -> Iterator[tuple[Tensor, Taps, Taps]]:
-    """`rows` in groups that take as many samples, each in the order of `levels`, with their taps along y and x."""
+    """`rows` in groups with equal sample counts, each sorted by level, with their taps along y and x."""
     samples = torch.stack([axis.samples for axis in axes])
     # Adaptive counts round up to a power of two, which keeps the groups few. The extra samples weigh nothing.
     along_y, along_x = (samples if spec.sampling_ratio else samples.clamp(min=2).log2().ceil().exp2()).long()

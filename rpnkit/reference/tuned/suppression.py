@@ -12,9 +12,9 @@ from rpnkit.reference import suppression
 
 _FIRST_READ = 1.5  # candidates for each box wanted. NMS is quadratic, so the rest are read only as needed
 # A crowded group goes to the ordinary operator, which is quick when it keeps few boxes. Tuned on real proposals.
-_CROWDED_SHARE = 1 / 4  # of the group, that a box has as neighbours along x
-_MOST_NEIGHBOURS = 256  # a box, which bounds the memory
-_FEW_PAIRS = 4096  # cost less than a call of the operator
+_CROWDED_SHARE = 1 / 4  # a group is crowded if its average box has this share of it as neighbours along x
+_MOST_NEIGHBOURS = 256  # or has this many neighbours, which bounds the memory
+_FEW_PAIRS = 4096  # comparing this many pairs costs less than one call of the operator
 _MARGIN = 1e-3  # on the threshold, far above what rounding does to an IoU
 
 Indices = NDArray[np.intp]
@@ -89,7 +89,7 @@ def _overlapping(
 
 
 def _resolve(earlier: Indices, later: Indices, alive: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Greedy NMS on the overlapping pairs: a box that no living box threatens suppresses all that it overlaps."""
+    """Greedy NMS on the overlapping pairs. Each round, boxes with no live earlier partner suppress their later ones."""
     while len(earlier):
         safe = alive.copy()
         safe[later] = False

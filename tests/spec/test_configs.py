@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from rpnkit import ProposalSpec
 from rpnkit.errors import InputError
 from rpnkit.spec.configs import load_yaml, parse_overrides, python_dialect, recognise
+from rpnkit.spec.configs.python_files import load_python
 from support.cases import shared, small_spec
 
 BENCHMARK = """
@@ -55,6 +56,7 @@ def read(tmp_path):
     return write_and_read
 
 
+@pytest.mark.slow
 def test_published_configs_give_what_their_frameworks_read():
     folder = shared("configs")
     for name, entry in json.loads((folder / "expected.json").read_text()).items():
@@ -218,6 +220,14 @@ def test_a_python_config_is_told_without_running_it(tmp_path, text, dialect):
 def test_a_python_tag_is_refused_and_never_runs(read, tmp_path):
     with pytest.raises(InputError, match="OUTPUT_DIR has the tag"):
         read("d.yaml", text=DETECTRON + f"OUTPUT_DIR: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_mmengine_never_gets_a_yaml_file_since_it_would_run_the_tags(tmp_path):
+    path = tmp_path / "dump.yaml"
+    path.write_text(f"model: {{type: FasterRCNN}}\nwork_dir: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]")
+    with pytest.raises(InputError, match=r"never runs code\. Give the \.py config"):
+        load_python(path)
     assert not (tmp_path / "ran").exists()
 
 

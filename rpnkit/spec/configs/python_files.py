@@ -30,6 +30,11 @@ def python_dialect(path: StrPath) -> str:
 
 def load_python(path: Path) -> dict[str, Any]:
     """Its data, merged over that of its `_base_` files."""
+    if path.suffix.lower() != ".py":  # mmengine would also run the Python tags of a YAML file
+        raise InputError(
+            f"{path} is a dump of an mmdetection config. Its type keys name code to run, and a YAML or JSON file never "
+            "runs code. Give the .py config, or leave the weights out to get the post-processor."
+        )
     require("mmengine", "export", "Reading an mmdetection config")
     from mmengine.config import Config
 

@@ -49,15 +49,16 @@ class Checkpoint:
 
     def load_into(self, model: nn.Module) -> None:
         """Load every weight, or name those that do not fit."""
-        if broken := [name for name, tensor in self.tensors.items() if tensor.isnan().any()]:
+        wanted = model.state_dict()
+        # A name with no dot belongs to no layer: it is a trainer's own buffer, such as a count of steps.
+        weights = {name: tensor for name, tensor in self.tensors.items() if "." in name or name in wanted}
+        if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
             raise InputError(
                 f"{self.path} has NaN in {_some(broken)}. Give a checkpoint from before training diverged."
             )
-        wanted = model.state_dict()
         own_names = {_plain(name): name for name in wanted}
         tensors = {
-            name if name in wanted else own_names.get(_plain(name), name): tensor
-            for name, tensor in self.tensors.items()
+            name if name in wanted else own_names.get(_plain(name), name): tensor for name, tensor in weights.items()
         }
         mismatched = {
             name: f"{name} is {list(tensor.shape)} but must be {list(wanted[name].shape)}"
@@ -71,8 +72,7 @@ class Checkpoint:
         problems = {
             "of the wrong shape": list(mismatched.values()),
             "missing": [name for name in missing if name not in mismatched],
-            # A name with no dot belongs to no layer: it is a trainer's own buffer, such as a count of steps.
-            "that the model has no place for": [n for n in spare if "." in n and not n.startswith(_DERIVED)],
+            "that the model has no place for": [name for name in spare if not name.startswith(_DERIVED)],
         }
         if found := [f"{len(names)} key(s) {what}: {_some(names)}." for what, names in problems.items() if names]:
             raise InputError(

@@ -17,12 +17,11 @@ from rpnkit.spec.configs.loading import parse_yaml, read_bytes, unique_keys
 from rpnkit.spec.configs.settings import shown
 
 _ID = r"-?\d{1,18}(?:\.0)?"
-_MARKED_ID = re.compile(
-    rf"({_ID})\s*(?::(?!\d)|=|[.)]\s|[-\u2013]\s+(?![\s\d]))\s*(\S.*)"
-)  # 1: a, 1 = a, 1 - a, 1. a, 1) a
+# 1: a, 1 = a, 1 -> a, 1 - a, 1. a, 1) a, [1] a
+_MARKED_ID = re.compile(rf"[\[(]?({_ID})\s*(?::(?!\d)|[-=]+>|=|[.)\]]\s|[-\u2013]\s+(?![\s\d]))\s*(\S.*)")
 _NUMBER_FIRST = re.compile(r"(\d{1,18})(?:\s+|[-.](?=\D))(.+)")  # an id, or part of a name such as "30 km/h"
-_NUMBER_LAST = re.compile(rf"(.*?\D)\s*(?:[:=]\s*|\s)({_ID})")
-_LITERAL = re.compile(r"(?:\w+\s*=\s*)?(?:(\[.*\]|\{.*\})|\((.*)\))", re.DOTALL)  # JSON's or Python's
+_NUMBER_LAST = re.compile(rf"(.*?\D)\s*(?:[-=]+>\s*|[:=]\s*|[-\u2013]?\s)({_ID})")
+_LITERAL = re.compile(r"(?:\w+\s*[:=]\s*)?(?:(\[.*\]|\{.*\})|\((.*)\))", re.DOTALL)  # JSON's or Python's
 # Column titles, in letters only. Each pattern is tried only if those before it find none.
 _NAME_TITLES = ("names?", "(class|category|label|object|sign|display)names?", "class(es)?|category|categories|labels?")
 _ID_TITLES = (r"(class|category|label)?id", r"(class|category|label)?(index|idx|no)?")
@@ -98,18 +97,30 @@ def _from_data(data: Any) -> list[Entry]:
 def _from_lines(lines: list[str]) -> list[Entry]:
     for delimiter in "\t;,|":
         cells = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
-        rows = [[cell.strip() for cell in row] for row in cells]
+        rows = [[_unquoted(cell) for cell in row] for row in cells]
         if 2 * sum(sum(map(bool, row)) > 1 for row in rows) >= len(rows) > 0:
             if len(rows) > 1 or (len(rows[0]) == 2 and _are_ids(rows[0][:1])):
+                if delimiter == ",":
+                    _refuse_commas_in_numbers(lines)
                 return _from_table(rows)
             lines = [cell for cell in rows[0] if cell]  # all the names are on one line
             break
     lines = [line.strip(" \t,;") for line in lines]
     if lines and re.fullmatch("|".join(_NAME_TITLES), _title(lines[0])):
         del lines[0]
-    if all(line[:2] in ("- ", "* ") for line in lines):
+    if nested := next((line for line in lines if re.search(r"^\w+\s*\{", line)), None):  # as TensorFlow's label maps
+        raise InputError(f"{nested!r:.60} opens a block, and is no name. {_REMEDY}")
+    if all(line[:2] in ("- ", "* ", "\u2022 ") for line in lines):
         lines = [line[2:] for line in lines]
     return _from_numbered_lines(lines) or _entries([_unquoted(line) for line in lines])
+
+
+def _refuse_commas_in_numbers(lines: list[str]) -> None:
+    """As in "1,5 mm" or "5,000 won". Ids would count up, and leave a different name on each line."""
+    if all(re.match(r"\s*\d+,\d[^,]*$", line) for line in lines):
+        numbers, names = zip(*(line.strip().split(",") for line in lines), strict=True)
+        if len(set(names)) < len(names) or not (_are_ids(names) or _counts_up(sorted(numbers, key=float)[:3])):
+            raise InputError(f"In {lines[0]!r:.60}, the comma may follow an id, or be part of a number. {_REMEDY}")
 
 
 def _from_numbered_lines(lines: list[str]) -> list[Entry] | None:
@@ -122,13 +133,15 @@ def _from_numbered_lines(lines: list[str]) -> list[Entry] | None:
         if pattern is _NUMBER_LAST:
             numbers, names = names, numbers
         names, whole = [_unquoted(name) for name in names], len(matches) == len(lines)
+        real = [name.removesuffix("s") for name in names if name != "N/A"]
+        if len(set(real)) == 1 < len(real):
+            return None  # without their numbers the names would all be one, as "km/h" or "zone"
         if pattern is _MARKED_ID:
             are_ids = whole
         else:
             counted = _counts_up(sorted(numbers, key=float)[:3])  # later ones may skip, as COCO's do
-            real = [name.removesuffix("s") for name in names if name != "N/A"]
-            if len(set(real)) == 1 < len(real) or (len(set(real)) < len(real) and not counted):
-                return None  # without their numbers the names would repeat, as "km/h" or "zone"
+            if len(set(real)) < len(real) and not counted:
+                return None
             if pattern is _NUMBER_LAST and not counted and not re.search("[:=]", matches[0][0]):
                 return None  # "boeing 747"
             are_ids = whole and counted and len(set(real)) == len(real)

@@ -58,5 +58,9 @@ def describe_classes(spec: ModelSpec) -> str:
 
 
 def _skips_labels(entries: list[Entry], labels: range) -> bool:
-    """Whether the ids are labels with gaps, as COCO's 80 are among the 90 of torchvision's models."""
-    return all(entry.id in labels for entry in entries) and entries[-1].id == labels[-1]
+    """Whether the ids are labels with gaps, as COCO's 80 are among the 90 of torchvision's models.
+
+    Ids 1 to 3 for the labels 0 to 3 do not tell. They may be the first three, where a background was counted too.
+    """
+    ids = [entry.id for entry in entries]
+    return all(number in labels for number in ids) and ids[-1] == labels[-1] and ids != [*range(1, len(labels))]

@@ -58,7 +58,7 @@ def _data_makers() -> dict[str, Any]:
         "multiarray.scalar": array[0].__reduce__()[0],
         "numeric._frombuffer": array.__reduce_ex__(5)[0],
     }
-    tensors = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+    tensors = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")  # private, but files name them
     return {
         "collections.OrderedDict": OrderedDict,
         "_codecs.encode": codecs.encode,  # how protocol 2 spells bytes
@@ -68,8 +68,16 @@ def _data_makers() -> dict[str, Any]:
         **dict.fromkeys(("builtins.bytes", "__builtin__.bytes"), lambda: b""),  # and an empty array's
         **{f"torch._utils.{name}": getattr(torch._utils, name) for name in tensors},
         **{f"torch._utils._rebuild_parameter{form}": lambda data, *others: data for form in ("", "_with_state")},
+        "torch.storage._load_from_bytes": _load_storage,
         "torch._tensor._rebuild_from_type_v2": lambda rebuild, subclass, arguments, state: rebuild(*arguments),
     }
+
+
+def _load_storage(content: bytes) -> Any:
+    """`pickle.dump` keeps each tensor's values as a small file of `torch.save`'s older form."""
+    if not content.startswith(pickle.PROTO) or _LEGACY_MAGIC not in content[:32]:
+        raise ValueError("a tensor's values are damaged")
+    return _torch_load(io.BytesIO(content))
 
 
 class _DataUnpickler(pickle.Unpickler):

@@ -62,6 +62,8 @@ SAVERS = {
     "averaged": save_averaged,
     "under any key": lambda state, path: torch.save(Config(run={"net": state}), path),
     "one more buffer": lambda state, path: torch.save(state | {"steps_seen": torch.ones(1)}, path),
+    "a score not yet known": lambda state, path: torch.save(state | {"best": torch.tensor(torch.nan)}, path),
+    "pickled tensors": lambda state, path: path.write_bytes(pickle.dumps(state)),
     "compiled backbone": lambda state, path: torch.save(
         {name.replace("backbone.", "backbone._orig_mod."): tensor for name, tensor in state.items()}, path
     ),

@@ -43,6 +43,11 @@ def read(tmp_path):
         ("spaces.txt", "1 person\n2 café table\n3 traffic light", (1, 2, 3)),
         ("dashes.txt", "3 - person\n7 - café table\n12 - traffic light", (3, 7, 12)),
         ("dots.txt", "1. person\n2. café table\n3. traffic light", (1, 2, 3)),
+        ("arrows.txt", "3 -> person\n7 -> café table\n12 => traffic light", (3, 7, 12)),
+        ("brackets.txt", "[0] person\n[1] café table\n[2] traffic light", (0, 1, 2)),
+        ("dashes last.txt", "person - 1\ncafé table - 2\ntraffic light - 3", (1, 2, 3)),
+        ("quoted.txt", "1, 'person'\n2, 'café table'\n3, 'traffic light'", (1, 2, 3)),
+        ("keyed.txt", f"classes: {list(NAMES)}", None),
         ("list.json", json.dumps(NAMES), None),
         ("list.yaml", "nc: 3\nnames: [person, café table, traffic light]", None),
         ("numbered.txt", "2: café table\n1: person\n3: traffic light\n0: background", (1, 2, 3)),
@@ -64,6 +69,7 @@ def test_every_form_gives_the_same_classes(read, name, content, ids):
         ("30 km/h", "50 km/h", "70 km/h"),
         ("30 km/h", "50 km/h", "20 mph"),
         ("1 star", "2 stars", "3 stars"),
+        ("1. Klasse", "2. Klasse", "3. Klasse"),
         ("2-wheeler", "3-wheeler", "car"),
         ("zone 1", "zone 2", "zone 3"),
         ("boeing 747", "airbus 320", "cessna 172"),
@@ -107,6 +113,9 @@ def test_the_background_is_known_by_its_name(read):
 def test_ids_with_gaps_may_be_the_models_own_labels(read):
     names, ids = read("coco.json", json.dumps(CATEGORIES), classes=12)
     assert ids == tuple(range(1, 13)) and (names[2], names[3], names[11]) == ("person", "N/A", "traffic light")
+    # detectron2 gives such ids the labels 0 to 2, and people often count one class too many.
+    with pytest.raises(InputError, match="names 3 class"):
+        read("names.txt", "1: a\n2: b\n3: c", "detectron2", classes=4)
 
 
 def test_only_an_annotation_file_may_be_large(read):
@@ -121,6 +130,9 @@ def test_only_an_annotation_file_may_be_large(read):
     ("name", "content", "cause"),
     [
         ("names.txt", "", "It lists none"),
+        ("names.txt", "1,5 mm\n2,5 mm\n3,5 mm", "the comma may follow an id, or be part of a number"),
+        ("names.txt", "1,000 won\n5,000 won\n10,500 won", "the comma may follow an id"),
+        ("map.pbtxt", "".join(f"item {{ id: {n} name: 'a{n}' }}\n" for n in (1, 2, 3)), "opens a block"),
         ("names.txt", "a\nb", "names 2 class(es), from 'a' to 'b', but the model has 3"),
         ("names.txt", "a\nb\nc\nd", "names 4 class(es)"),
         ("names.txt", "background\na\nb", "names 2 class(es) besides the background"),

@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 
 class Adapter(NamedTuple):
-    """A package here. It has `as_source` for live models, `config_source` for configs, and may have `accelerate`."""
+    """A package here, with those of these functions that apply. The first two return a `Source`.
+
+    - `as_source(model, overrides, proposals_only)`, for a live model
+    - `config_source(path, config, checkpoint, overrides, proposals_only)`; `config` is None for a Python file
+    - `accelerate(model)`
+    """
 
     package: str
     dialect: str | None = None  # of the config files that it builds models from

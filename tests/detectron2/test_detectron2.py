@@ -134,6 +134,7 @@ def test_the_buffers_that_old_zoo_files_hold_are_ignored(files, tmp_path):
         ({"MODEL.BACKBONE.NAME": "my_backbone"}, "my_backbone"),
         ({"TEST.AUG.ENABLED": True}, "TEST.AUG"),
         ({"INPUT.FORMAT": "YUV-BT.601"}, "YUV"),
+        ({"INPUT.FORMAT": "L"}, "'L' for a model of 3 channels"),
         ({"MODEL.RPN.NMS_TRESH": 0.5}, "Did you mean 'MODEL.RPN.NMS_THRESH'"),
         ({"MODEL.RPN.NMS_THRESH": "high"}, "MODEL.RPN.NMS_THRESH is 'high'"),
         ({"nms_thresh": 0.5}, "--set takes detectron2's own keys"),

@@ -26,20 +26,10 @@ MOBILE = "fasterrcnn_mobilenet_v3_large_320_fpn"
 CHEAP = {"min_size": 128, "max_size": 200, "rpn_post_nms_top_n_test": 30, "box_detections_per_img": 8}
 
 
-@pytest.fixture(scope="module")
-def truth():
-    return predict(small_detector().mask_rcnn(), odd_photos())
-
-
-def test_the_exported_file_gives_torchvisions_detections_at_odd_sizes(truth):
-    with runtime.load(exported_detector()) as model:
-        assert_match([from_runtime(d) for d in model.detect(odd_photos(), 3)], truth)
-
-
 @pytest.mark.slow
-def test_every_photo_gives_torchvisions_detections_at_every_batch_size_and_accelerated(truth):
+def test_every_photo_gives_torchvisions_detections_at_every_batch_size_and_accelerated():
     original, photos = small_detector().mask_rcnn(), [*coco_photos(), *odd_photos()]
-    expected = predict(original, coco_photos()) + truth
+    expected = predict(original, photos)
     assert_match(predict(rpnkit.accelerate(original), photos), expected, pixels=0.01, score=1e-4)
     with runtime.load(exported_detector()) as model:
         for batch_size in (1, 3, 8):

@@ -93,9 +93,41 @@ def test_any_number_of_channels_exports(build, channels, tmp_path):
         assert_match([from_runtime(found) for found in exported.detect(photos)], predict(model, photos), pixels=0.05)
 
 
-@pytest.mark.parametrize(("mean", "photo"), [(120, PHOTOS[0]), (1900, PHOTOS[0].astype(np.uint16) * 16)])
+@pytest.mark.parametrize(
+    ("mean", "photo", "overrides", "assumed"),
+    [
+        (120, PHOTOS[0], {}, {"pixel_range": "255"}),
+        (1900, PHOTOS[0].astype(np.uint16) * 16, {}, {"pixel_range": "raw"}),
+        (200, PHOTOS[0].astype(np.uint16) * 2, {"pixel_range": "raw"}, {}),
+    ],
+)
 @torch.no_grad()
-def test_a_large_mean_shows_that_the_model_takes_the_stored_values(mean, photo):
+def test_a_model_with_a_large_mean_takes_the_stored_values(mean, photo, overrides, assumed):
     model = detector(stem(), image_mean=[mean] * 3, image_std=[mean / 2] * 3)
     (result,) = model([torch.from_numpy(photo.astype(np.float32)).permute(2, 0, 1)])
-    assert_match([through_the_reference(load_source(model), photo)], [from_torchvision(result)], pixels=0.05)
+    source = load_source(model, overrides=overrides)
+    assert source.spec.assumed == assumed
+    assert_match([through_the_reference(source, photo)], [from_torchvision(result)], pixels=0.05)
+
+
+def test_statistics_that_fit_no_one_range_need_it_stated():
+    model, photo = detector(stem(4), image_mean=[0.5, 0.5, 0.5, 12], image_std=[0.25] * 4), with_channels(PHOTOS[0], 4)
+    with pytest.raises(InputError, match=r"fit no one range.*--set pixel_range=1"):
+        load_source(model)
+    with pytest.raises(InputError, match="Choose from: 1, 255, raw"):
+        load_source(model, overrides={"pixel_range": 4096})
+    source = load_source(model, overrides={"pixel_range": 1})
+    assert_match([through_the_reference(source, photo)], predict(model, [photo]), pixels=0.05)
+
+
+def test_a_stock_name_keeps_the_range_among_what_it_assumes():
+    name, statistics = "torchvision:fasterrcnn_mobilenet_v3_large_320_fpn", {"image_mean": [120], "image_std": [58]}
+    spec = load_source(name, overrides=statistics, random_weights=True).spec
+    assert (spec.preprocess.pixel_scale, spec.assumed["pixel_range"], spec.assumed["min_size"]) == (1, "255", "320")
+
+
+def test_a_setting_of_a_step_that_is_switched_off_is_refused():
+    model = detector(stem())
+    model.transform.normalize = lambda image: image
+    with pytest.raises(InputError, match="--set image_mean would do nothing"):
+        load_source(model, overrides={"image_mean": [0.5] * 3})

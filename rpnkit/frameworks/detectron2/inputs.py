@@ -41,6 +41,11 @@ def recipe_of(model: Any, inputs: Mapping[str, Any]) -> PreprocessSpec:
             "size_divisible": max(padding.get("size_divisibility", model.backbone.size_divisibility), 1),
         }
     )
+    if inputs[FORMAT] == "L" and recipe.channels > 1:  # detectron2 would repeat the grey, where we would give colours
+        refuse(
+            f"{FORMAT} 'L' for a model of {recipe.channels} channels",
+            f"If your photos are grey already, --set {FORMAT}=BGR gives the same pixels.",
+        )
     is_bounded, side = recipe.min_size or recipe.fixed_size, padding.get("square_size")
     if side and not (is_bounded and recipe.max_size <= side):
         refuse(

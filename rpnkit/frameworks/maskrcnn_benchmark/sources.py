@@ -134,8 +134,11 @@ def _detections(config: Config) -> DetectionSpec:
 def _require_same_anchors(path: str, checkpoint: Checkpoint, spec: ModelSpec) -> None:
     """The framework uses the anchors that a checkpoint holds, in place of those of the config."""
     for level in range(spec.proposals.levels):
-        stored, ours = checkpoint.tensors.get(f"{_ANCHORS}{level}"), torch.tensor(spec.proposals.cell_anchors(level))
-        if stored is not None and (stored.shape != ours.shape or not torch.allclose(stored, ours.to(stored))):
+        stored, computed = (
+            checkpoint.tensors.get(f"{_ANCHORS}{level}"),
+            torch.tensor(spec.proposals.cell_anchors(level)),
+        )
+        if stored is not None and (stored.shape != computed.shape or not torch.allclose(stored, computed.to(stored))):
             raise InputError(
                 f"{checkpoint.path} was trained with other anchors than {path} gives. Set MODEL.RPN.ANCHOR_SIZES, "
                 "ASPECT_RATIOS and ANCHOR_STRIDE as they were in training, or give the config.yml beside it."

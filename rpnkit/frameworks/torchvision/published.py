@@ -54,12 +54,12 @@ def recognise(name: str, checkpoint: Checkpoint) -> tuple[Any, bool]:
 
 def ancestor_in_cache(name: str, checkpoint: Checkpoint) -> Any:
     """The published weights that `checkpoint` was fine-tuned from, if they change a setting and are in the cache."""
-    ours = checkpoint.tensors.get(_LARGE_LAYER)
+    given = checkpoint.tensors.get(_LARGE_LAYER)
     for weights in get_model_weights(name):
-        if ours is not None and settings_of(name, weights) and _cached(weights).is_file():
-            theirs = read_checkpoint(_cached(weights)).tensors.get(_LARGE_LAYER)
-            if theirs is not None and theirs.shape == ours.shape:
-                likeness = torch.cosine_similarity(ours.flatten().float(), theirs.flatten().float(), dim=0)
+        if given is not None and settings_of(name, weights) and _cached(weights).is_file():
+            published = read_checkpoint(_cached(weights)).tensors.get(_LARGE_LAYER)
+            if published is not None and published.shape == given.shape:
+                likeness = torch.cosine_similarity(given.flatten().float(), published.flatten().float(), dim=0)
                 if likeness > _RELATED:
                     return weights
     return None

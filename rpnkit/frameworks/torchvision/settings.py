@@ -60,6 +60,7 @@ _ATTRIBUTES = {
     "box_detections_per_img": "roi_heads.detections_per_img",
     "bbox_reg_weights": "roi_heads.box_coder.weights",
 }
+_READ_BY = {"resize": ("min_size", "max_size", "fixed_size"), "normalize": ("image_mean", "image_std")}
 
 
 def read_settings(model: GeneralizedRCNN) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def read_settings(model: GeneralizedRCNN) -> dict[str, Any]:
         "norm_eps": next((norm.eps for norm in _norms(model)), None),
         "anchor_sizes": model.rpn.anchor_generator.sizes,
         "aspect_ratios": model.rpn.anchor_generator.aspect_ratios,
-        "rpn_pre_nms_top_n_test": model.rpn._pre_nms_top_n["testing"],
+        "rpn_pre_nms_top_n_test": model.rpn._pre_nms_top_n["testing"],  # no public name has these
         "rpn_post_nms_top_n_test": model.rpn._post_nms_top_n["testing"],
     }
     return {key: values[key] for key in Settings.model_fields}
@@ -102,6 +103,16 @@ def change_settings(model: GeneralizedRCNN, overrides: Mapping[str, Any]) -> Non
                 f"and aspect_ratios {len(anchors.aspect_ratios)}. Give one list a level, such as [[32], [64], ...]."
             )
         model.rpn.anchor_generator = anchors
+
+
+def require_effect(overrides: Mapping[str, Any], switched_off: frozenset[str]) -> None:
+    """Refuse a key that only a step of the transform would read, where that step is switched off."""
+    for step, keys in _READ_BY.items():
+        if step in switched_off and (idle := [key for key in keys if key in overrides]):
+            raise InputError(
+                f"--set {idle[0]} would do nothing, since this model's transform has its {step} switched off. "
+                "Switch that on in the function that builds the model."
+            )
 
 
 def _norms(model: nn.Module) -> list[Any]:

@@ -81,9 +81,9 @@ def _numbers(value: Any) -> list[float]:
 
 def _same(key: str, stated: Any, assumed: Any) -> bool:
     """A short list may stand for each level or channel."""
-    ours, theirs = _numbers(assumed), _numbers(_as_setting(key, stated, assumed))
-    repeated = theirs * (len(ours) // len(theirs))
-    return bool(ours) and len(repeated) == len(ours) and np.allclose(repeated, ours, rtol=1e-6, atol=0)
+    expected, given = _numbers(assumed), _numbers(_as_setting(key, stated, assumed))
+    repeated = given * (len(expected) // len(given))
+    return bool(expected) and len(repeated) == len(expected) and np.allclose(repeated, expected, rtol=1e-6, atol=0)
 
 
 def _as_setting(key: str, stated: Any, assumed: Any) -> Any:

@@ -12,7 +12,6 @@ from rpnkit.frameworks.live.refusals import refuse
 from rpnkit.spec import PreprocessSpec, limits
 
 STEPS = ("forward", "normalize", "resize", "batch_images", "postprocess")
-_LARGEST_UNIT_STATISTIC = 10  # no mean or deviation of pixels from 0 to 1 comes near it
 _SIZES = ((20, 30), (480, 640), (1500, 700), (9_000, 16_000))  # tried on tensors that have a shape and no data
 
 
@@ -45,10 +44,6 @@ def read_preprocess(transform: Any, switched_off: frozenset[str]) -> PreprocessS
     else:
         for name, values in (("mean", transform.image_mean), ("std", transform.image_std)):
             recipe[name] = [float(value) for value in values]
-        # A mean such as 123.7 shows that the model was given pixels from 0 to 255, and a larger one raw 16-bit values.
-        largest = max(*recipe["mean"], *recipe["std"])
-        if largest > _LARGEST_UNIT_STATISTIC:
-            recipe |= {"pixel_scale": 1, "raw_values": largest > 256}
     if "batch_images" in switched_off:
         recipe["size_divisible"] = transform([torch.zeros(3, 1, 1)], None)[0].tensors.shape[-1]
     else:

@@ -10,8 +10,8 @@ import rpnkit
 from rpnkit.errors import InputError
 from rpnkit.frameworks.acceleration import inference as accelerated
 from rpnkit.frameworks.acceleration.kernel_backend import KERNELS
-from support.cases import small_detector
-from support.comparing import assert_match, coco_photos, odd_photos
+from support import seeded
+from support.comparing import assert_match
 from support.tiny import as_image, backbone, from_torchvision, noise, predict, tiny
 
 IMAGES = [as_image(noise()), as_image(noise(90, 64, seed=1))]
@@ -33,9 +33,8 @@ def test_the_outputs_are_torchvisions(masks, layout):
     assert all(len(result["boxes"]) == 12 for result in assert_same_outputs(rpnkit.accelerate(model), model))
 
 
-def test_a_trained_detector_finds_the_same_in_a_batch_of_mixed_sizes():
-    model = small_detector().mask_rcnn(min_size=320, max_size=512)
-    images = [as_image(photo) for photo in (coco_photos()[6], *odd_photos()[:3])]
+def test_a_pyramid_finds_the_same_in_a_batch_of_mixed_sizes():
+    model, images = seeded.mask_rcnn(), [as_image(photo) for photo in seeded.photos(4)]
     with torch.no_grad():
         ours, theirs = ([from_torchvision(r) for r in one(images)] for one in (rpnkit.accelerate(model), model))
     assert_match(ours, theirs, least=1, pixels=0.01, score=1e-4)

@@ -84,6 +84,7 @@ def photo_of(row):
     return shared("coco/images") / f"{row['image_id']:012}.jpg"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mask-fpn", "mask-c4"])
 def test_real_photos_give_upstreams_boxes_and_masks(name):
     folder = shared(f"whole/maskrcnn-benchmark/{name}")

@@ -31,9 +31,12 @@ def read_bands(file: BinaryIO, channels: int) -> Samples:
         axis = series.axes.index("S") if "S" in series.axes else 2 if shape[-1] == channels or series.ndim == 2 else 0
         if len(shape) != 3:
             raise InputError(f"it holds an array of {list(shape)}, which is more than one photo. Save each by itself.")
-        check_channels(shape[axis], channels)
+        is_grey_for_rgb = (shape[axis], channels) == (1, 3)
+        check_channels(channels if is_grey_for_rgb else shape[axis], channels)
         check_image_size("it", *np.delete(shape, axis).tolist())
         values = np.moveaxis(series.asarray().reshape(shape), axis, 2)
+        if is_grey_for_rgb:
+            values = values.repeat(channels, axis=2)
         stated = stated_tiff_white({tag.code: tag.value for tag in page.tags.values()})
         return Samples(values, min(2**page.bitspersample - 1, WHITE_16), stated)
 

@@ -35,6 +35,7 @@ _TURNS = {
 }
 # libjpeg's reports of lost picture data. Its others, such as a webcam's few spare bytes, harm no pixel.
 _JPEG_DAMAGE = re.compile(r"premature end|bad \w+ code|instead of RST|progression|\d{3} extraneous", re.IGNORECASE)
+_JPEG_READ_AHEAD = 16  # bytes that libjpeg may take past the picture's last, and so not count as spare
 _WARNING_FILTERS = threading.Lock()  # they belong to the whole process
 
 
@@ -155,8 +156,16 @@ def _check_jpeg(file: BinaryIO) -> None:
         colorspace = "CMYK" if simplejpeg.decode_jpeg_header(content)[2] in ("CMYK", "YCCK") else "GRAY"
         simplejpeg.decode_jpeg(content, colorspace, min_height=1, min_width=1, strict=True)
     except ValueError as error:
-        if _JPEG_DAMAGE.search(str(error)):
+        if _JPEG_DAMAGE.search(str(error)) and not _is_padding(content, str(error)):
             raise InputError(f"it is damaged or truncated ({error}). Copy it again from its source.") from error
+
+
+def _is_padding(content: bytes, report: str) -> bool:
+    """Whether the spare bytes are zeros after the whole picture, with which cameras fill a block."""
+    spare = re.search(r"(\d+) extraneous bytes before marker 0xd9", report)
+    before_the_end = content[: content.rfind(b"\xff\xd9")]
+    zeros = len(before_the_end) - len(before_the_end.rstrip(b"\0"))
+    return spare is not None and 0 <= zeros - int(spare[1]) <= _JPEG_READ_AHEAD
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

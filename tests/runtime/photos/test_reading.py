@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from rpnkit.errors import InputError
@@ -85,7 +86,7 @@ def test_a_jpeg_with_a_piece_cut_out_is_named_as_damaged(mode, options):
     noise = np.random.default_rng(0).integers(0, 256, (240, 320, 3), np.uint8)
     Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
     content, middle = file.getvalue(), file.tell() // 2
-    for harmless in (content, content + b"a trailer", content[:-2] + bytes(20) + content[-2:]):
+    for harmless in (content, content + b"a trailer", *(content[:-2] + bytes(n) + content[-2:] for n in (20, 500))):
         np.testing.assert_array_equal(read_photo(io.BytesIO(harmless)), Image.open(file).convert("RGB"))
     for length in (4096, 200):
         with pytest.raises(InputError, match="damaged"):
@@ -131,3 +132,14 @@ def test_an_unreadable_photo_is_named(tmp_path, content, message):
     (tmp_path / "bad.jpg").write_bytes(content)
     with pytest.raises(InputError, match=rf"bad\.jpg: .*{message}"):
         read_photo(tmp_path / "bad.jpg")
+
+
+def test_a_grey_tiff_of_a_type_that_pillow_lacks_is_read_as_rgb(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", GREY[..., 0] / 255)
+    np.testing.assert_array_equal(read_photo(tmp_path / "a.tif"), GREY)
+
+
+def test_a_jpeg_whose_end_was_overwritten_with_zeros_is_not_taken_for_padded():
+    Image.fromarray(np.tile(PIXELS, (20, 16, 1))).save(file := io.BytesIO(), "JPEG")
+    with pytest.raises(InputError, match="damaged"):
+        read_photo(io.BytesIO(file.getvalue()[:-4000] + bytes(40_000) + b"\xff\xd9"))

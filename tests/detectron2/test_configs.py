@@ -101,6 +101,7 @@ def test_a_projects_own_keys_are_passed_over(files):
         ("MODEL: {PROPOSAL_GENERATOR: {NAME: RRPN}}", "rotated boxes"),
         ("MODEL: {ROI_HEADS: {NMS_TRESH_TEST: 0.3}}", "Did you mean 'MODEL.ROI_HEADS.NMS_THRESH_TEST'"),
         ("MODEL: {ROI_BOX_HEAD: {USE_SIGMOID_CE: true}}", "USE_SIGMOID_CE"),
+        ("MODEL: {ROI_HEADS: {SOFT_NMS_ENABLED: true}}", "soft-NMS"),
         ("INPUT: {TEST_INPUT_TYPE: square}", "INPUT.TEST_INPUT_TYPE"),
         ("MODEL: {MASK_ON: false}", "no place for"),
     ],

@@ -26,6 +26,10 @@ CHANGES = {
         {_PIPELINE: [_LOAD, _RESIZE, {"type": "Pad", "size": (330, 230), "pad_val": {"img": (9, 99, 199)}}, _PACK]},
     ),
     "padded to a multiple": (FASTER, {_PIPELINE: [_LOAD, _RESIZE, {"type": "Pad", "size_divisor": 48}, _PACK]}),
+    "padded with a float": (
+        FASTER,
+        {_PIPELINE: [_LOAD, _RESIZE, {"type": "Pad", "size_divisor": 64, "pad_val": {"img": 114.0}}, _PACK]},
+    ),
     "padding's value": (
         FASTER,
         {"model.data_preprocessor.pad_value": 2, "model.data_preprocessor.pad_size_divisor": 64},

@@ -105,3 +105,26 @@ def test_a_module_that_the_config_imports_is_named_when_it_is_missing(files, tmp
     config = inheriting(files[0], tmp_path, "custom_imports = dict(imports=['my_backbones'])")
     with pytest.raises(RequirementError, match="my_backbones"):
         load_source(config, files[1])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "val_dataloader = dict(_delete_=True, dataset=dict(pipeline=test_pipeline))",
+        "val_dataloader = None",
+    ],
+)
+def test_a_config_with_no_test_set_still_gives_its_own_resize(files, tmp_path, text):
+    resize = {"type": "Resize", "scale": (300, 180), "keep_ratio": True}
+    pipeline = [{"type": "LoadImageFromFile"}, resize, {"type": "PackDetInputs"}]
+    config = inheriting(files[0], tmp_path, f"test_dataloader = None\ntest_pipeline = {pipeline}\n{text}")
+    spec = load_source(config, files[1]).spec
+    assert (spec.preprocess.min_size, spec.preprocess.max_size, spec.assumed) == (180, 300, {})
+
+
+def test_a_yaml_dump_with_weights_runs_no_code(files, tmp_path):
+    dump = tmp_path / "dump.yaml"
+    dump.write_text(f"model: {{type: FasterRCNN}}\nwork_dir: !!python/object/apply:os.mkdir [{tmp_path / 'ran'}]")
+    with pytest.raises(InputError, match="never runs code"):
+        load_source(dump, files[1])
+    assert not (tmp_path / "ran").exists()

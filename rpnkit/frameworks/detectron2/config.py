@@ -21,6 +21,7 @@ _CLASSES = "MODEL.ROI_HEADS.NUM_CLASSES"
 _ARCHITECTURE = "MODEL.META_ARCHITECTURE"
 _INFERENCE = ("MODEL.", "INPUT.", "TEST.")
 _PARTS = (_ARCHITECTURE, "MODEL.PROPOSAL_GENERATOR.NAME", "MODEL.ANCHOR_GENERATOR.NAME", "MODEL.ROI_HEADS.NAME")
+_STOCK_STAGES = ("MODEL.RPN.", "MODEL.ROI_HEADS.", "MODEL.ROI_BOX_HEAD.")
 _SIGMOID = "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE"  # of releases after 0.6
 # The weights that a checkpoint has no use for, once the user has set the key on the left.
 _LEFT_OUT_BY = {
@@ -96,6 +97,11 @@ def _add_extra(path: str, cfg: CfgNode, key: str, value: Any, known: Mapping[str
         raise InputError(f"{path}: {key} does not fit detectron2's own key {clash}. Check the file's indentation.")
     if key == _SIGMOID and value:
         refuse(f"{key} in {path}", "The installed detectron2 lacks that key. Use the environment that trained it.")
+    if key.startswith(_STOCK_STAGES) and "NMS" in key and (value is True or "soft" in str(value).lower()):
+        refuse(
+            f"{key} in {path}, which asks a fork of detectron2 for another kind of NMS, such as soft-NMS",
+            f"--set {key}=null gives ordinary NMS, and so other boxes.",
+        )
     # The project's own script may read these around the model, where nothing would show that they were passed over.
     if value and not key.startswith(("MODEL.", "TEST.AUG.")) and "TEST" in key:
         refuse(

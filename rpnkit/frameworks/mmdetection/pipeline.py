@@ -50,11 +50,12 @@ class Pipeline:
     def recipe(self, preprocessor: Any, backbone: nn.Module) -> PreprocessSpec:
         normalises, is_rgb = preprocessor._enable_normalize, preprocessor._channel_conversion
         colour_type = self.load.color_type
+        channels = _channels(colour_type, backbone)
         return PreprocessSpec.from_dict(
             {
                 **self._resizing(),
-                "canvas": self._canvas(is_rgb),
-                "channels": _channels(colour_type, backbone),
+                "canvas": self._canvas(is_rgb, channels),
+                "channels": channels,
                 "channel_order": "RGB" if is_rgb else "BGR",
                 "pixel_scale": 1.0,
                 "raw_values": colour_type == "unchanged",
@@ -79,7 +80,7 @@ class Pipeline:
         sizes = {"min_size": min(width, height), "max_size": max(width, height)}
         return fields | sizes | ({} if resize.keep_ratio else {"fixed_size": (height, width)})
 
-    def _canvas(self, is_rgb: bool) -> dict[str, Any] | None:
+    def _canvas(self, is_rgb: bool, channels: int) -> dict[str, Any] | None:
         if not self.pads:
             return None
         pad = self.pads[0]
@@ -88,14 +89,17 @@ class Pipeline:
                 "a Pad to a square, or with copied pixels", "It must add one colour, up to a size or a size_divisor."
             )
         colour = pad.pad_val.get("img", 0)
+        if isinstance(colour, float):  # mmcv repeats only an int, and OpenCV gives a lone value to the first channel
+            colour = [colour] + [0] * (channels - 1)
         colour = list(colour) if isinstance(colour, list | tuple) else [colour]
         width, height = pad.size or (1, 1)
         return {"size": (height, width), "divisor": pad.size_divisor or 1, "colour": colour[::-1] if is_rgb else colour}
 
 
 def dataset_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The test set's section, from inside any that repeat or join sets. It is empty where the config has none."""
-    dataset = (config.get("test_dataloader") or {}).get("dataset") or {}
+    """The test set's section, or else the validation set's, from inside any that repeat or join sets."""
+    loader = config.get("test_dataloader") or config.get("val_dataloader") or {}
+    dataset = loader.get("dataset") or {"pipeline": config.get("test_pipeline")}
     while "pipeline" not in dataset and (
         inner := dataset.get("dataset") or next(iter(dataset.get("datasets", ())), None)
     ):

@@ -23,6 +23,7 @@ from rpnkit.files import check_outputs, write_file  # noqa: E402
 from rpnkit.report.environment import describe_environment  # noqa: E402
 
 # In order of what users run most. A section starts no check after its share of seconds, plus what earlier ones left.
+# One that starts late, as after a slow export, still gets its share.
 SHARES = {
     "provider": 90,
     "accelerated": 30,
@@ -61,7 +62,8 @@ def main() -> int:
         for name in options.only:
             allowed += SHARES[name]
             print(f"\n{name}", flush=True)
-            sections[name] = run_section(name, options, Path(folder), start + allowed, start + ALL_SECONDS)
+            last_start = max(start + allowed, time.time() + SHARES[name])
+            sections[name] = run_section(name, options, Path(folder), last_start, start + ALL_SECONDS)
     verdicts = [row["passed"] for rows in sections.values() for row in rows]
     passed, failed, left = map(verdicts.count, (True, False, None))
     report = {

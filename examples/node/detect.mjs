@@ -23,6 +23,6 @@ const { boxes, scores, labels, counts } = await session.run({ photos });
 const detections = Array.from({ length: counts.data[0] }, (_, row) => ({
   box: Array.from(boxes.data.subarray(4 * row, 4 * row + 4)), // x1, y1, x2, y2 in the photo's pixels
   score: scores.data[row],
-  label: labels.data[row],
+  label: labels?.data[row], // a proposer has none
 }));
 console.log(JSON.stringify(detections));

@@ -30,7 +30,6 @@ _NO_PART_OF_A_BODY = (
     "networks",
     "norms",
     "operations",
-    "photo_check",
     "planting",
     "precision",
     "preprocess",

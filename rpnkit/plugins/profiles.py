@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rpnkit.errors import InputError, unknown_name
 from rpnkit.runtime.formats.sidecar import ShapeRange, format_shape
-from rpnkit.runtime.preprocessing import Size, check_image_size, padded_size, resized_size
+from rpnkit.runtime.preprocessing import Size, check_image_size, longest_side, padded_size, resized_size
 from rpnkit.spec import ModelSpec, PreprocessSpec, check_head_shapes, limits
 from rpnkit.spec.sizes import ValidSizes
 
@@ -19,7 +19,6 @@ DEFAULT_MAX_BATCH = 4
 _USUAL_IMAGES = ((32, 32), (800, 1344), (1344, 1344))  # what the frameworks' 800 by 1333 pads to, either way up
 _USUAL_PHOTO = (480, 640)
 _LARGEST_DEFAULT_SIDE = 4096
-_PAST_MAX_SIZE = {"maskrcnn-benchmark": 10}  # its rounding lengthens a photo of proportions 1:n by up to n / 2 pixels
 _SIDE = r"[0-9]{1,9}"
 _SHAPE = re.compile(
     rf"""(?P<quote>['"]?)(?P<name>\w+)(?P=quote):\s*"""
@@ -160,7 +159,7 @@ def _default_image_bounds(recipe: PreprocessSpec | None) -> Sequence[Shape]:
         return [usual] * 3
     if recipe.min_size == 0 or recipe.max_size > _LARGEST_DEFAULT_SIDE:
         raise InputError("This model puts no practical bound on a photo's size. Give --image-size or --shape.")
-    longest = recipe.max_size + _PAST_MAX_SIZE.get(recipe.sizing, 0)
+    longest = longest_side(recipe)
     return padded_size(recipe, (1, 1)), usual, padded_size(recipe, (longest, longest))
 
 

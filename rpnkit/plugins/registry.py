@@ -39,8 +39,8 @@ def _register(plugin_id: str, launch: "Launch", compute_capability: int, ptx_ver
     from rpnkit.plugins.ptx import compile_ptx
 
     trt, trtp = import_module("tensorrt"), import_module("tensorrt.plugin")
-    trt_types = {ours: getattr(trt.DataType, theirs) for ours, theirs in _TYPE_NAMES.items()}
-    our_types = {theirs: ours for ours, theirs in trt_types.items()}
+    trt_types = {numpy_name: getattr(trt.DataType, trt_name) for numpy_name, trt_name in _TYPE_NAMES.items()}
+    numpy_names = {trt_type: numpy_name for numpy_name, trt_type in trt_types.items()}
     inputs, output_types = launch.input_names, list(launch.output_types.values())
 
     def geometry(tensors: Sequence[Any]) -> "Geometry":
@@ -55,7 +55,7 @@ def _register(plugin_id: str, launch: "Launch", compute_capability: int, ptx_ver
     def describe_launch(*arguments: Any) -> tuple[Any, ...]:
         tensors = arguments[: len(inputs)]
         (x, y, z), scalars, _ = geometry(tensors)
-        types = {name: our_types[tensor.dtype] for name, tensor in zip(inputs, tensors, strict=True)}
+        types = {name: numpy_names[tensor.dtype] for name, tensor in zip(inputs, tensors, strict=True)}
         ptx = compile_ptx(launch, types, scalars, compute_capability, ptx_version)
         extras = trtp.SymIntExprs(len(flatten(scalars)))
         for position, scalar in enumerate(flatten(scalars)):

@@ -4,6 +4,7 @@ An engine's shapes cannot depend on the data, so its heads get the padding's row
 the last real row. Written out one after another, they only need less memory, but may hold plugins and INT8 layers.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class _Head:
 
     @property
     def blocks(self) -> int:
-        return -(-self.rows // self.block_rows)
+        return math.ceil(self.rows / self.block_rows)
 
 
 def run_heads_in_blocks(model: ir.Model, spec: ModelSpec, *, may_loop: bool) -> None:

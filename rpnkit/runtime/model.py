@@ -28,7 +28,7 @@ class Model:
         self.device = "cpu" if runner.gpu is None else f"cuda:{runner.gpu}"
         self.max_batch = runner.max_batch  # an engine's; an ONNX file takes any
         self.traits = runner.traits
-        self.bodies = runner.bodies if isinstance(runner, OnnxRunner) else None  # the target whose bodies run
+        self.bodies = runner.bodies
 
     def infer(self, arrays: Mapping[str, Any], timings: Timings | None = None) -> Outputs:
         """Run on host arrays, or on a GPU's by DLPack, and return every output on the host.

@@ -128,6 +128,13 @@ _SIZE_RULES: dict[SizeRule, Callable[[int, int, int, int], Size]] = {
     "detectron2": _detectron2_sides,
     "maskrcnn-benchmark": _maskrcnn_benchmark_sides,
 }
+# That rule lengthens a photo of proportions 1:n by up to n / 2 pixels.
+_PAST_MAX_SIZE: dict[SizeRule, int] = {"maskrcnn-benchmark": 10}
+
+
+def longest_side(recipe: PreprocessSpec) -> int:
+    """The most that `max_size` lets a side be resized to, for photos of proportions up to 1:20."""
+    return recipe.max_size + _PAST_MAX_SIZE.get(recipe.sizing, 0)
 
 
 def canvas_size(recipe: PreprocessSpec, size: Size) -> Size:

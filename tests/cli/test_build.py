@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 
 import onnx
 import pytest
@@ -120,7 +121,8 @@ def test_an_interrupted_build_ends_its_builder_and_leaves_nothing(tmp_path, plan
     (scratch := tmp_path / "scratch").mkdir()
     command = [sys.executable, "-m", "rpnkit", "build", exported(small_spec()), "-o", plan]
     environment = os.environ | {"PYTHONPATH": str(site), "TMPDIR": str(scratch)}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as process:
+    listen = partial(signal.signal, number, signal.SIG_DFL)  # a run in the background inherits SIGINT as ignored
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, preexec_fn=listen) as process:
         builder_id = int(started.read_text())
         process.send_signal(number)
         assert b"Traceback" not in process.communicate(timeout=60)[1]

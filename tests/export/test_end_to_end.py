@@ -14,9 +14,11 @@ from rpnkit import runtime
 from rpnkit.errors import InputError
 from rpnkit.export.end_to_end import resizing, sizes, take_photos
 from rpnkit.export.end_to_end.tensors import Builder
+from rpnkit.runtime.formats.bodies import serialize_for
 from rpnkit.runtime.preprocessing import resized_size
 from rpnkit.spec import METADATA_KEY
 from support import seeded
+from support.cuda_provider import emulated_session
 from support.models import exported_seeded, session
 from tests.runtime.specs import RECIPES, detector_spec, end_to_end_toy
 from tests.runtime.test_processing import ROUNDING, noise, transform_of
@@ -125,8 +127,9 @@ def test_beside_an_older_pillow_the_width_always_goes_first(tmp_path, monkeypatc
     np.testing.assert_array_equal(image.transpose(1, 2, 0), expected)
 
 
+@pytest.mark.parametrize("open_session", [session, emulated_session])
 @pytest.mark.parametrize("dialect", DIALECTS)
-def test_boxes_are_scaled_clipped_and_dropped_as_on_the_host(dialect):
+def test_boxes_are_scaled_clipped_and_dropped_as_on_the_host(dialect, open_session):
     spec = detector_spec(dialect).replace(detections={"dialect": dialect, "num_classes": 3, "max_detections": 5})
     boxes = [[1, 2, 130, 4], [5, 5, 5, 9], [2, 2, 3, 3], [129, 3, 140, 8], [0, 0, 0, 0]]
     outputs = {
@@ -145,7 +148,8 @@ def test_boxes_are_scaled_clipped_and_dropped_as_on_the_host(dialect):
     graph = ir.Graph(inputs, list(values.values()), nodes=nodes, opset_imports={"": 18}, name="constant")
     model, wrapped, photos = ir.Model(graph, ir_version=10), spec.replace(end_to_end=True), [noise(201, 268)] * 2
     take_photos(model, wrapped)
-    arrays = session(ir.to_proto(model).SerializeToString()).run(None, {"photos": np.stack(photos)})
+    typed = onnx.shape_inference.infer_shapes(ir.to_proto(model))  # the emulation needs the type of TopK's input
+    arrays = open_session(typed.SerializeToString()).run(None, {"photos": np.stack(photos)})
 
     results = dict(zip(outputs, arrays, strict=True))
     assert results["counts"].tolist() == ([2, 2] if dialect == "detectron2" else [4, 3])
@@ -189,6 +193,17 @@ def test_stock_onnx_runtime_returns_torchvisions_boxes_from_pixels_alone(size):
     assert count > 10 and labels[0, :count].tolist() == expected["labels"].tolist()
     np.testing.assert_allclose(boxes[0, :count], expected["boxes"], rtol=0, atol=0.1)
     np.testing.assert_allclose(scores[0, :count], expected["scores"], rtol=0, atol=1e-4)
+
+
+def test_the_bodies_for_cuda_give_the_same_boxes_with_that_providers_operators():
+    path = exported_seeded(end_to_end=True)
+    on_cpu, on_cuda = session(path), emulated_session(serialize_for(path, "cuda"))
+    for size in [(333, 250), (3, 2), (9, 700)]:
+        feeds = {"photos": np.stack([seeded.photo(*size, seed) for seed in range(2)])}
+        expected = on_cpu.run(None, feeds)
+        assert expected[3].all()
+        for actual, wanted in zip(on_cuda.run(None, feeds), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=0, atol=0.01)
 
 
 def test_the_runtime_gives_the_same_detections_from_either_kind_of_file():

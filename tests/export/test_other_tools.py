@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from rpnkit import runtime
-from rpnkit.runtime.photos import find_photos, read_photo
-from support.cases import SAMPLE, assert_same_proposals, hard_case, missing, read_case, shared
-from support.models import exported, exported_detector, session
+from support import seeded
+from support.cases import SAMPLE, assert_same_proposals, hard_case, missing, read_case
+from support.models import exported, exported_seeded, session
 
 pytestmark = pytest.mark.slow
 
@@ -37,10 +37,10 @@ def test_an_inlined_postprocessor_gives_the_same_boxes_in_openvino():
 
 
 def test_an_inlined_detector_gives_the_same_detections_in_openvino():
-    path = exported_detector(inline=True)
-    run, ours = in_openvino(path), session(exported_detector())
-    for photo in find_photos([shared("coco/images")])[:2]:
-        feeds = runtime.preprocess(runtime.read_spec(path), [read_photo(photo.path)])[0].inputs
+    path = exported_seeded(inline=True)
+    run, ours = in_openvino(path), session(exported_seeded())
+    for photo in seeded.photos(2):
+        feeds = runtime.preprocess(runtime.read_spec(path), [photo])[0].inputs
         for actual, expected in zip(run(feeds), ours.run(None, feeds), strict=True):
             np.testing.assert_allclose(actual, expected, atol=2e-3)  # the convolutions sum in another order
 

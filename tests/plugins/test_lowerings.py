@@ -16,7 +16,7 @@ from rpnkit.plugins.nodes import plugin_launches
 from rpnkit.runtime import read_spec
 from rpnkit.spec import DIALECTS, DOMAIN, ModelSpec
 from support.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, missing, read_case, small_spec
-from support.models import exported, exported_detector, session
+from support.models import exported, exported_detector, exported_seeded, session
 from tests.kernels.worker import compiling_apart, interpreting
 from tests.plugins.detectors import assert_same_detections, photo_feeds
 from tests.plugins.graphs import lowered, run_interpreted
@@ -114,7 +114,7 @@ def test_fused_is_seven_launches_and_merge_is_two():
         ("plain", {"NonMaxSuppression", "NonZero", "RoiAlign"}),
     ],
 )
-@pytest.mark.parametrize("export", [lambda: exported(small_spec()), pytest.param(exported_detector, marks=slow)])
+@pytest.mark.parametrize("export", [lambda: exported(small_spec()), exported_seeded])
 def test_a_lowered_graph_is_flat_and_valid_with_the_same_interface(export, lowering, absent):
     model = lowered(export(), lowering)
     onnx.checker.check_model(ir.to_proto(model))

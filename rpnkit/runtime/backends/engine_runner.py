@@ -21,6 +21,7 @@ from rpnkit.runtime.backends.engine_memory import Layout, Shapes, Staging
 from rpnkit.runtime.backends.requirements import TITLES
 from rpnkit.runtime.backends.runner import Feeds, Outputs, Timings, Traits, network_arithmetic, timed
 from rpnkit.runtime.formats.sidecar import Sidecar, format_shape, read_engine
+from rpnkit.spec.model import Target
 
 CONTEXTS_PER_BATCH_SIZE = 64  # at 800 by 1333, photos of proportions from 1:2 to 2:1 pad to 43 shapes
 MAX_CONTEXTS = 512
@@ -54,6 +55,7 @@ def context_limit(sidecar: Sidecar) -> int:
 
 class EngineRunner:
     backend = "tensorrt"
+    bodies: Target | None = None
 
     def __init__(self, path: StrPath, gpu: int) -> None:
         content, sidecar = read_engine(path)

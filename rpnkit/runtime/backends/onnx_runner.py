@@ -36,10 +36,11 @@ class OnnxRunner:
     def __init__(self, path: StrPath, gpu: int | None, threads: int | None, bodies: Target | None = None) -> None:
         """`bodies` is the target whose bodies run, by default the device's own. `spec.target` stays the file's."""
         self.gpu, self._path = gpu, path
-        self.bodies = _checked_bodies(bodies, gpu)
+        bodies = _checked_bodies(bodies, gpu)
+        self.bodies: Target | None = bodies
         check_available(gpu)
         onnx_file.screen(path)
-        self._session, self.spec = _open_with_bodies(path, gpu, threads, self.bodies)
+        self._session, self.spec = _open_with_bodies(path, gpu, threads, bodies)
         self.traits = Traits(
             arithmetic=network_arithmetic(self.spec, on_gpu=gpu is not None),
             keeps_tie_order=True,  # on CUDA too, by `cuda_fixes`

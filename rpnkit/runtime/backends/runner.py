@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rpnkit.runtime.backends.dlpack import DeviceArray
 from rpnkit.spec import ModelSpec
+from rpnkit.spec.model import Target
 
 Feeds = Mapping[str, NDArray[Any] | DeviceArray]
 Outputs = dict[str, NDArray[Any]]
@@ -42,6 +43,7 @@ class Runner(Protocol):
     input_types: dict[str, np.dtype[Any]]
     gpu: int | None  # None on the CPU
     stream: int  # the CUDA stream on which device inputs must be ready, as DLPack numbers streams
+    bodies: Target | None  # the target whose bodies run; None if the stages were lowered
     lowering: str | None
     max_batch: int | None
 

@@ -1,5 +1,7 @@
 """When an engine pools its boxes and runs their head a block of rows at a time. It never changes a result."""
 
+import math
+
 from rpnkit.spec.steps import Step
 
 _MOST_POOLED_BYTES = 128 << 20  # an image. An FPN's box head takes 50 MB, and C4's 800 MB
@@ -11,9 +13,9 @@ def block_rows(pooling: Step, rows: int, channels: int) -> int:
     blocks = blocks_for_memory(pooling, rows, channels)
     if "counts" in pooling.inputs:  # it pools the detections, whose rows are mostly padding
         blocks = max(blocks, _DETECTION_BLOCKS)
-    return -(-rows // blocks)
+    return math.ceil(rows / blocks)
 
 
 def blocks_for_memory(pooling: Step, rows: int, channels: int) -> int:
     pooled_bytes = 4 * rows * channels * pooling.spec.output_size**2
-    return -(-pooled_bytes // _MOST_POOLED_BYTES)
+    return math.ceil(pooled_bytes / _MOST_POOLED_BYTES)

@@ -77,6 +77,8 @@ def expected_tensors(spec: ModelSpec) -> dict[str, Tensor]:
     tensors |= {name: Tensor(head_type, (channels, ANY, ANY)) for name, channels, _ in _heads(spec)}
     for step in spec.steps:
         tensors.update(zip(step.outputs, _OUTPUTS[step](step, spec), strict=False))
+    if unknown := [name for name in spec.output_names if name not in tensors]:
+        raise InputError(f"The table of served tensors has no shape for the output {unknown[0]}. Upgrade rpnkit.")
     return {name: tensors[name] for name in [*spec.input_names, *spec.output_names]}
 
 

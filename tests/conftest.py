@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,29 @@ if not HAS_GPU:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trace_in_this_process():
+    """The test workers already fill the cores, so a side process would only add its start-up."""
+    if tracing := sys.modules.get("rpnkit.export.tracing"):
+        tracing.cores = lambda: 1
+
+
+@pytest.fixture
+def cpu_bodies_only(monkeypatch):
+    """For tests of what a model's own code becomes. The GPU's bodies are two thirds of an export, and never run there."""
+    from rpnkit.export import tracing
+    from rpnkit.runtime.formats.bodies import stage_name
+
+    every_job = tracing._jobs
+
+    def jobs(calls):
+        return {
+            name: job for name, job in every_job(calls).items() if name == stage_name(name) and "_rows_" not in name
+        }
+
+    monkeypatch.setattr(tracing, "_jobs", jobs)
 
 
 def pytest_runtest_setup(item):

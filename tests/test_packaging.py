@@ -11,8 +11,9 @@ import zipfile
 import pytest
 import tomllib
 
-from support.cases import ROOT, SAMPLE, missing, read_case, shared
-from support.models import exported, exported_detector
+from support.cases import ROOT, SAMPLE, missing, read_case
+from support.models import exported, exported_seeded
+from support.seeded import write_photos
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +55,7 @@ def test_an_installed_copy_runs_the_demo(origin, wheel, tmp_path):
 
 
 def test_the_cpu_extra_alone_runs_a_detector_on_python_3_10_with_the_oldest_libraries(wheel, tmp_path):
-    photo = min(shared("coco/images").iterdir())
+    photo = write_photos(tmp_path / "photos", 1)[0]
     if not shutil.which("micromamba"):
         missing("needs micromamba, to get Python 3.10")
     call("micromamba", "create", "-yq", "-p", tmp_path / "env", "-c", "conda-forge", "python=3.10", folder=tmp_path)
@@ -70,8 +71,8 @@ def test_the_cpu_extra_alone_runs_a_detector_on_python_3_10_with_the_oldest_libr
         return call("env/bin/rpnkit", *arguments, folder=tmp_path, status=status)
 
     assert wheel.name.split("-")[1] in rpnkit("--version")
-    rpnkit("run", exported_detector(), photo, "-o", "old.json", "--draw", "drawn")
-    call(sys.executable, "-m", "rpnkit", "run", exported_detector(), photo, "-o", "new.json", folder=tmp_path)
+    rpnkit("run", exported_seeded(), photo, "-o", "old.json", "--draw", "drawn")
+    call(sys.executable, "-m", "rpnkit", "run", exported_seeded(), photo, "-o", "new.json", folder=tmp_path)
     old, new = (json.loads((tmp_path / name).read_text()) for name in ("old.json", "new.json"))
     assert old and [row["bbox"] for row in old] == [pytest.approx(row["bbox"], abs=0.01) for row in new]
 

@@ -18,7 +18,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from rpnkit.export import body_cache
+from rpnkit.export import body_cache, single_trace
 from rpnkit.export.side_processes import SideProcesses
 from rpnkit.runtime.cores import cores
 from rpnkit.spec import DOMAIN
@@ -130,17 +130,21 @@ def _export(
     examples: Sequence[Example],
     input_names: Sequence[str] | None = None,
     after_forward: Callable[[Sequence[_Call]], None] = lambda calls: None,
+    is_ours: bool = False,
 ) -> tuple[ir.Model, list[_Call]]:
     """The graph with its opaque nodes, not yet optimised, and what each of those nodes stands for."""
     calls: list[_Call] = []
+    traced: Any = _TakingList(module, partial(after_forward, calls)).eval()
+    args = ([tensor for tensor, _ in examples],)
+    dynamic_shapes = ([dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in examples],)
     token = _calls.set(calls)
     try:
         with _rare_collections():
             program = torch.onnx.export(
-                _TakingList(module, partial(after_forward, calls)).eval(),
-                ([tensor for tensor, _ in examples],),
+                single_trace.capture(traced, args, dynamic_shapes) if is_ours else traced,
+                args,
                 dynamo=True,
-                dynamic_shapes=([dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in examples],),
+                dynamic_shapes=None if is_ours else dynamic_shapes,
                 input_names=input_names,
                 opset_version=OPSET,
                 optimize=False,
@@ -223,7 +227,7 @@ def _trace_bodies(jobs: Sequence[_Job]) -> list[ir.Graph]:
         return outputs
 
     examples = [(torch.zeros(shape, dtype=dtype), axes) for job in jobs for dtype, shape, axes in job.inputs]
-    model, calls = _export(run_all, examples)
+    model, calls = _export(run_all, examples, is_ours=True)
     inputs, outputs = iter(model.graph.inputs), iter(model.graph.outputs)
     graphs = [
         ir.convenience.extract(
@@ -237,13 +241,20 @@ def _trace_bodies(jobs: Sequence[_Job]) -> list[ir.Graph]:
         _optimize(ir.Model(graph, ir_version=model.ir_version))
     _attach_loops(graphs, calls)
     for graph in graphs:
-        for name in list(graph.initializers):  # a function may have none
-            value = graph.initializers.pop(name)
+        _inline_constants(graph)
+        _rename(graph, f"s{next(_scopes)}")
+    return graphs
+
+
+def _inline_constants(graph: ir.Graph) -> None:
+    """A function may have no initializers. They are found by their uses: the optimiser lists only one of each name."""
+    used = dict.fromkeys([*(value for node in graph.all_nodes() for value in node.inputs), *graph.outputs])
+    graph.initializers.clear()
+    for value in used:
+        if value is not None and value.const_value is not None and value.producer() is None:
             constant = ir.node("Constant", [], {"value": value.const_value})
             graph.insert_before(graph[0], constant)
             value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)
-        _rename(graph, f"s{next(_scopes)}")
-    return graphs
 
 
 def _rename(graph: ir.Graph, scope: str) -> None:

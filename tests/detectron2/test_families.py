@@ -46,6 +46,7 @@ def test_accelerate_gives_the_same_instances(files, truth):
     assert_same(results, truth)
 
 
+@pytest.mark.usefixtures("cpu_bodies_only")
 def test_the_exported_file_gives_detectron2s_results_and_passes_verify(files, truth):
     source, path = load_source(*files), files[0].with_suffix(".onnx")
     to_onnx(source, path)

@@ -9,6 +9,8 @@ from support import seeded
 from support.models import session
 from tests.detectron2.small import predictor, write_files
 
+pytestmark = pytest.mark.usefixtures("cpu_bodies_only")
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):

@@ -17,6 +17,8 @@ from support.comparing import assert_match, from_runtime, through_the_reference
 from support.field_models import detector, stem
 from support.tiny import predict
 
+pytestmark = pytest.mark.usefixtures("cpu_bodies_only")
+
 PHOTOS = [seeded.photo(240, 320), seeded.photo(333, 250, seed=1)]
 THIN = seeded.photo(40, 640)
 

@@ -72,6 +72,7 @@ def mobile(tmp_path_factory):
         ("fasterrcnn_mobilenet_v3_large_fpn", True),
     ],
 )
+@pytest.mark.usefixtures("cpu_bodies_only")
 def test_a_stock_architecture_exports_from_a_fine_tuning_checkpoint(name, frozen, tmp_path):
     model, photos = fine_tuned(name, tmp_path / "last.pth", frozen), [noise(), noise(150, 97, seed=1)]
     source = load_source(f"torchvision:{name}", tmp_path / "last.pth", CHEAP)
@@ -84,6 +85,7 @@ def test_a_stock_architecture_exports_from_a_fine_tuning_checkpoint(name, frozen
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cpu_bodies_only")
 def test_a_model_with_one_feature_map_exports_and_is_left_as_it_was(tmp_path):
     model, photos = tiny(masks=True).train(), [noise(), noise(150, 97, seed=1)]
     before = copy.deepcopy(model)

@@ -23,7 +23,7 @@ def trace_in_this_process():
 
 @pytest.fixture
 def cpu_bodies_only(monkeypatch):
-    """For tests of what a model's own code becomes. The GPU's bodies are two thirds of an export, and never run there."""
+    """For tests that never run the GPU's bodies, which take most of an export's time."""
     from rpnkit.export import tracing
     from rpnkit.runtime.formats.bodies import stage_name
 

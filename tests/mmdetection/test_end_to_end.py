@@ -12,6 +12,7 @@ from tests.mmdetection.families import FAMILIES, assert_same, model_of
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("cpu_bodies_only")
 def test_the_exported_file_gives_mmdetections_boxes_and_masks(family, tmp_path):
     model, path = model_of(family), tmp_path / "model.onnx"
     config, weights = save(model, tmp_path)

@@ -59,6 +59,7 @@ def test_each_network_gives_upstreams_detections(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", slow("group-norm"))
+@pytest.mark.usefixtures("cpu_bodies_only")
 def test_the_exported_file_gives_upstreams_detections(name, tmp_path):
     to_onnx(load_source(*write_files(name, tmp_path)), tmp_path / "model.onnx")
     with runtime.load(tmp_path / "model.onnx") as model:

@@ -47,6 +47,7 @@ def test_keypoints_are_torchvisions_in_the_reference_and_accelerated():
 
 @pytest.mark.slow
 @torch.no_grad()
+@pytest.mark.usefixtures("cpu_bodies_only")
 def test_keypoints_are_torchvisions_in_the_exported_file(tmp_path):
     model = with_keypoints()
     to_onnx(model, tmp_path / "model.onnx")
@@ -86,6 +87,7 @@ def test_any_number_of_channels_gives_torchvisions_boxes(build, channels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("build", "channels"), [(field_models.grey, 1), (field_models.four_channels, 4)])
+@pytest.mark.usefixtures("cpu_bodies_only")
 def test_any_number_of_channels_exports(build, channels, tmp_path):
     model, photos = build(), [with_channels(photo, channels) for photo in PHOTOS]
     to_onnx(model, tmp_path / "model.onnx", end_to_end=channels == 4)

@@ -63,7 +63,7 @@ def bench(
         reference=reference,
         weights=weights,
         weights_key=weights_key,
-        set=options.parsed(overrides),
+        set=overrides,
         class_names=class_names,
         random_weights=random_weights,
         no_pytorch=no_pytorch,

@@ -73,7 +73,7 @@ def deploy(
         require=require,
         weights=weights,
         weights_key=weights_key,
-        set=options.parsed(overrides),
+        set=overrides,
         class_names=class_names,
         random_weights=random_weights,
         precision=precision,

@@ -37,7 +37,7 @@ def evaluate(
         max_drop=max_drop,
         weights=weights,
         weights_key=weights_key,
-        set=options.parsed(overrides),
+        set=overrides,
         class_names=class_names,
         bit_depth=bit_depth,
         device=device,

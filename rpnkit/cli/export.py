@@ -30,7 +30,7 @@ def export(
     from rpnkit.workflows import export as workflow
     from rpnkit.workflows.sources import SourceOptions
 
-    opening = SourceOptions(weights, options.parsed(overrides), class_names, random_weights, weights_key)
+    opening = SourceOptions(weights, overrides, class_names, random_weights, weights_key)
     exporting = workflow.ExportOptions(
         precision=precision or "fp32",
         calibration=calibration or None,

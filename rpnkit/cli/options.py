@@ -1,8 +1,7 @@
 """The arguments and options that several commands share."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -73,12 +72,3 @@ Device = Annotated[str | None, Option("--device", metavar="DEVICE", help="cpu, c
 Threads = Annotated[int | None, Option("--threads", metavar="N", min=1, max=1024, help="CPU threads for the model.")]
 JsonReport = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")]
 HtmlReport = Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one HTML page.")]
-
-
-def parsed(overrides: Sequence[str] | None) -> dict[str, Any] | None:
-    """`--set KEY=VALUE`, as the Python calls take it."""
-    if not overrides:
-        return None
-    from rpnkit.spec.configs import parse_overrides
-
-    return parse_overrides(list(overrides))

@@ -49,7 +49,7 @@ def verify(
         reference=reference,
         weights=weights,
         weights_key=weights_key,
-        set=options.parsed(overrides),
+        set=overrides,
         class_names=class_names,
         bit_depth=bit_depth,
         save_reference=save_reference,

@@ -40,10 +40,10 @@ def accuracy_sentence(accuracy: AccuracyReport) -> str:
 
 def supported_speedup(timing: Timing, pytorch: Iterable[Timing]) -> float | None:
     """The ratio to PyTorch, unless the noise is large, or larger than the difference."""
-    theirs = next((other for other in pytorch if other.device == timing.device), None)
-    if theirs is None or not timing.speedup:
+    pytorch_timing = next((other for other in pytorch if other.device == timing.device), None)
+    if pytorch_timing is None or not timing.speedup:
         return None
-    noise, gap = timing.noise + theirs.noise, max(timing.speedup, 1 / timing.speedup) - 1
+    noise, gap = timing.noise + pytorch_timing.noise, max(timing.speedup, 1 / timing.speedup) - 1
     return timing.speedup if noise <= min(_MOST_NOISE, gap) else None
 
 

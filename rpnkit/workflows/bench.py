@@ -1,10 +1,9 @@
 """`bench`: the latency of some models, beside PyTorch's and a baseline's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from rpnkit.errors import InputError
 from rpnkit.evaluate.data.samples import Data, Sample, as_items, find_data, read_sample
@@ -25,7 +24,7 @@ from rpnkit.runtime.formats.sidecar import is_engine, read_sidecar, sidecar_path
 from rpnkit.runtime.model import gpu_index
 from rpnkit.runtime.preprocessing import Size
 from rpnkit.spec import ModelSpec
-from rpnkit.workflows.sources import Paths, SourceLike, SourceOptions, as_list, refuse_unused
+from rpnkit.workflows.sources import Overrides, Paths, SourceLike, SourceOptions, as_list, refuse_unused, require_file
 
 _USUAL_PHOTO = (480, 640)
 _MADE_UP_NOTE = "The input was made up, and NMS, the second stage and masks depend on what is in it. Give --data."
@@ -41,7 +40,7 @@ def bench(
     reference: SourceLike | None = None,
     weights: StrPath | None = None,
     weights_key: str | None = None,
-    set: Mapping[str, Any] | None = None,
+    set: Overrides | None = None,
     class_names: StrPath | Sequence[str] | None = None,
     random_weights: bool = False,
     no_pytorch: bool = False,
@@ -64,6 +63,8 @@ def bench(
     opening = SourceOptions(weights, set, class_names, random_weights, weights_key)
     if not paths:
         raise InputError("There is no model to time. Give an ONNX file or an engine.")
+    for path in paths:
+        require_file(path)
     if items:
         refuse_unused("with --data, which has its own size", {"--shape": shape, "--image-size": image_size})
     else:

@@ -1,8 +1,7 @@
 """`eval`: a model's AP on annotated photos, beside its reference's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from rpnkit.evaluate.accuracy.evaluation import Benchmark, Scored, spec_of
 from rpnkit.evaluate.accuracy.findings import AccuracyReport
@@ -12,7 +11,7 @@ from rpnkit.files import StrPath, check_outputs, write_file
 from rpnkit.frameworks import Source
 from rpnkit.frameworks.loading.class_names import describe_classes
 from rpnkit.runtime.preprocessing import recipe_of
-from rpnkit.workflows.sources import SourceLike, SourceOptions, is_model_file, refuse_unused
+from rpnkit.workflows.sources import Overrides, SourceLike, SourceOptions, is_model_file, refuse_unused, require_file
 
 
 def evaluate(
@@ -24,7 +23,7 @@ def evaluate(
     max_drop: float | None = None,
     weights: StrPath | None = None,
     weights_key: str | None = None,
-    set: Mapping[str, Any] | None = None,
+    set: Overrides | None = None,
     class_names: StrPath | Sequence[str] | None = None,
     bit_depth: int | None = None,
     device: str | None = None,
@@ -35,6 +34,7 @@ def evaluate(
 
     `reference` is a SOURCE, a live model or an earlier model's file. Where AP falls, the report's `passed` is false.
     """
+    require_file(model)
     progress, opening = progress or Silent(), SourceOptions(weights, set, class_names, weights_key=weights_key)
     inputs = [*opening.files(model), *opening.files(reference), annotations]
     check_outputs([json], inputs)

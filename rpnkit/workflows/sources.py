@@ -13,6 +13,7 @@ from rpnkit.frameworks import Source, load_source
 from rpnkit.frameworks.loading.class_names import describe_classes
 from rpnkit.runtime.formats.sidecar import is_engine, sidecar_path
 from rpnkit.spec import ProposalSpec
+from rpnkit.spec.configs import parse_overrides
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,12 +24,13 @@ else:
 
 T = TypeVar("T")
 Paths = StrPath | Iterable[StrPath]
+Overrides = Mapping[str, Any] | str | Sequence[str]  # by key, or as the `KEY=VALUE` texts of --set
 
 
 @dataclass(frozen=True)
 class SourceOptions:
     weights: StrPath | None = None
-    overrides: Mapping[str, Any] | None = None
+    overrides: Overrides | None = None
     class_names: StrPath | Sequence[str] | None = None
     random_weights: bool | None = None  # None where the command has no such option
     weights_key: str | None = None
@@ -36,6 +38,8 @@ class SourceOptions:
     def open(self, source: SourceLike, proposals_only: bool, progress: Progress) -> Source:
         """Load `source`, and say which weights were taken and how its class list was read."""
         given = {name: value for name, value in vars(self).items() if value is not None}
+        if isinstance(self.overrides, Sequence):
+            given["overrides"] = parse_overrides(as_list(self.overrides))
         opened = load_source(source, proposals_only=proposals_only, **given)
         for text in filter(None, [*opened.notes, describe_classes(opened.spec)]):
             progress.say(text)
@@ -66,6 +70,15 @@ def _is_given(value: object) -> bool:
 
 def is_model_file(source: SourceLike | None) -> bool:
     return isinstance(source, str | PathLike) and (Path(source).suffix.lower() == ".onnx" or is_engine(source))
+
+
+def require_file(model: object) -> None:
+    """Raise if MODEL is an object, which only a source or a reference may be."""
+    if not isinstance(model, str | PathLike):
+        raise InputError(
+            f"The model is a {type(model).__name__} object, but must be the path of an ONNX file or an engine. "
+            "Give a live model as `reference`, or as the source of rpnkit.deploy."
+        )
 
 
 def name_of(source: SourceLike) -> str:

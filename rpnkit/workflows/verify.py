@@ -1,10 +1,10 @@
 """`verify`: check that a model returns its reference's boxes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from rpnkit.evaluate.data.samples import Data
 from rpnkit.evaluate.parity import references, verification
@@ -14,7 +14,7 @@ from rpnkit.report.schema import Report, verify_report
 from rpnkit.report.writing import write_report
 from rpnkit.runtime import load
 from rpnkit.runtime.formats.sidecar import sidecar_path
-from rpnkit.workflows.sources import SourceLike, SourceOptions, name_of
+from rpnkit.workflows.sources import Overrides, SourceLike, SourceOptions, name_of, require_file
 
 
 def verify(
@@ -24,7 +24,7 @@ def verify(
     reference: SourceLike | None = None,
     weights: StrPath | None = None,
     weights_key: str | None = None,
-    set: Mapping[str, Any] | None = None,
+    set: Overrides | None = None,
     class_names: StrPath | Sequence[str] | None = None,
     bit_depth: int | None = None,
     save_reference: StrPath | None = None,
@@ -44,6 +44,7 @@ def verify(
         reference: a SOURCE, a live model, or a file that `save_reference` wrote.
         batch_size: what to verify besides batches of one and two.
     """
+    require_file(model)
     progress = progress or Silent()
     options = SourceOptions(weights, set, class_names, weights_key=weights_key)
     name = None if reference is None else name_of(reference)

@@ -224,6 +224,7 @@ def test_asking_for_a_missing_gpu_is_an_error(option):
     assert result.status == 2 and not result.out and not Path("demo").exists()
 
 
+@pytest.mark.slow
 def test_real_head_outputs_pass(exports):
     Path("real.json").write_text(json.dumps(read_case(SAMPLE).spec.to_dict()))
     result = rpnkit("deploy", "real.json", "--data", shared("heads"), "-o", "out", *QUICK)

@@ -46,6 +46,7 @@ def test_the_unchanged_model_passes_and_the_report_says_against_what(model, tmp_
     assert "own spec" in (tmp_path / "a.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_unchanged_model_passes_on_every_real_head(model, spec_file):
     result = rpnkit("verify", model, "--data", shared("heads"), "--reference", spec_file)
     assert result.status == 0 and "4,000 of 4,000" in result.out

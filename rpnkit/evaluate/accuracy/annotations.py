@@ -134,7 +134,8 @@ def match_classes(spec: ModelSpec, found: Annotations) -> ClassMatch:
     if spec.class_names:
         # Some tools add a parent category with a class's name and no objects, so a used category goes last and wins.
         ordered = sorted(names, key=used.__contains__)
-        exact, loose = ({spell(names[key]): key for key in ordered} for spell in (str, _plain))
+        exact = {names[key]: key for key in ordered}
+        loose = {_plain(names[key]): key for key in ordered}
         matched = [exact[name] if exact.get(name) in used else loose.get(_plain(name)) for name in own]
     else:
         matched = [label if label in names else None for label in labels]

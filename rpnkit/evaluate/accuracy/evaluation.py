@@ -87,16 +87,16 @@ class Benchmark:
     ) -> AccuracyReport:
         """Score `model`, and `reference` likewise. `class_names` take the place of the names in either's file."""
         spec = spec_of(model, class_names)
-        their_spec = None if reference is None else spec_of(reference, class_names)
-        match, their_match = self.match(spec, their_spec)
-        tasks, notes = self._tasks(spec, their_spec, match)
+        reference_spec = None if reference is None else spec_of(reference, class_names)
+        match, reference_match = self.match(spec, reference_spec)
+        tasks, notes = self._tasks(spec, reference_spec, match)
         if isinstance(reference, Source) and reference.reference_is_ours:
             notes.append("The reference is rpnkit's own code for this model, and not its framework's.")
-        ours = self._score(model, "model", match, tasks, device, progress)
-        if not any(ours.judged().values()):
+        model_scores = self._score(model, "model", match, tasks, device, progress)
+        if not any(model_scores.judged().values()):
             notes.append("Nothing matched. Check the class names, and that each bbox is x, y, width, height in pixels.")
         report = AccuracyReport(
-            **dict(ours),
+            **dict(model_scores),
             images=len(self.photos),
             annotations_digest=self.annotations.digest(),
             max_drop=self.max_drop,
@@ -104,16 +104,17 @@ class Benchmark:
         )
         if reference is None:
             return report
-        theirs = self._score(reference, "reference", their_match, tasks, device, progress)
-        if not any(theirs.judged().values()):
+        reference_scores = self._score(reference, "reference", reference_match, tasks, device, progress)
+        if not any(reference_scores.judged().values()):
             raise InputError(
                 "The reference scores 0 on these annotations, so the comparison proves nothing. "
                 "Check its --weights, its --class-names, and that each bbox is x, y, width, height in pixels."
             )
-        drops = tuple(find_drops(theirs, ours, self.max_drop))
+        drops = tuple(find_drops(reference_scores, model_scores, self.max_drop))
         verdict = drop_verdict(drops, "the reference", report.images, self.max_drop)
         passed = all(drop.status != "fell" for drop in drops)
-        return report.model_copy(update={"reference": theirs, "drops": drops, "passed": passed, "verdict": verdict})
+        compared = {"reference": reference_scores, "drops": drops, "passed": passed, "verdict": verdict}
+        return report.model_copy(update=compared)
 
     def _tasks(
         self, spec: ModelSpec, reference: ModelSpec | None, match: ClassMatch | None

@@ -15,7 +15,9 @@ DropStatus = Literal["holds", "fell", "too few photos"]
 
 # Of each task, the metrics that `max_drop` applies to.
 JUDGED = {"bbox": ("AP",), "segm": ("AP",), "keypoints": ("AP",), "proposals": ("AR@100", "AR@300", "AR@1000")}
-_TAIL = 0.025  # the share of the resamples in which a real drop may vanish
+_TAIL = 0.01  # the share of the resamples in which a real drop may vanish; small, since several metrics are judged
+_STORED_ERROR = 2e-6  # moves are stored to six places, and a drop that one photo makes equals its own noise
+_MOST_UNPAIRED_NOISE = 0.1  # as a share of the earlier value
 
 
 class Accuracy(Record):
@@ -49,16 +51,23 @@ class Drop(Record):
 
 
 def find_drops(before: Accuracy, now: Accuracy, max_drop: float) -> Iterator[Drop]:
-    """Each judged metric that both have. One with no resamples, from a report of format 1, is taken as exact."""
+    """Each judged metric that both have."""
     earlier = before.judged()
     for metric, value in now.judged().items():
         if metric in earlier:
-            moves = np.array(now.resampled[metric])
-            if len(theirs := before.resampled.get(metric, ())) == len(moves):
-                moves -= theirs
-            drop, noise = earlier[metric] - value, max(float(np.quantile(moves, 1 - _TAIL)), 0.0)
-            status: DropStatus = "holds" if drop <= max_drop else "fell" if drop > noise else "too few photos"
+            drop, noise = earlier[metric] - value, max(_noise(before, now, metric), 0.0)
+            is_real = drop > noise + _STORED_ERROR
+            status: DropStatus = "holds" if drop <= max_drop else "fell" if is_real else "too few photos"
             yield Drop(metric=metric, before=earlier[metric], now=value, noise=round(noise, 6), status=status)
+
+
+def _noise(before: Accuracy, now: Accuracy, metric: str) -> float:
+    """The drop in `metric` that the choice of photos explains."""
+    moves, earlier_moves = now.resampled[metric], before.resampled.get(metric, ())
+    if len(earlier_moves) == len(moves):
+        return float(np.quantile(np.subtract(moves, earlier_moves), 1 - _TAIL))
+    # A report of format 1 has no resamples. One side's moves alone overstate the noise enough to hide a halved AP.
+    return min(float(np.quantile(moves, 1 - _TAIL)), _MOST_UNPAIRED_NOISE * before.judged()[metric])
 
 
 def drop_verdict(drops: Sequence[Drop], against: str, photos: int, max_drop: float) -> str:
@@ -94,10 +103,10 @@ class AccuracyReport(Accuracy):
         """(task, metric, value, the reference's value, the first less the second) for each metric that has one."""
         rows = []
         for task in JUDGED:
-            theirs = getattr(self.reference, task, None) or {}
+            reference_metrics = getattr(self.reference, task, None) or {}
             for metric, value in (getattr(self, task) or {}).items():
                 if value is not None:
-                    other = theirs.get(metric)
+                    other = reference_metrics.get(metric)
                     rows.append((task, metric, value, other, None if other is None else value - other))
         return rows
 

@@ -13,7 +13,7 @@ from rpnkit.runtime import Model
 from rpnkit.runtime.preprocessing import network_size
 from rpnkit.spec import ModelSpec
 
-_LARGE_BATCHES = 2  # of each size over two are run; sizes one and two take every example
+_LARGE_BATCHES = 2  # how many batches run at each size over two; sizes one and two take every example
 
 
 def run_batch(model: Model, examples: Sequence[Example]) -> list[Rows | str]:

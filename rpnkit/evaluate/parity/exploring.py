@@ -19,8 +19,8 @@ from rpnkit.reference.proposals import candidates_per_image
 from rpnkit.spec import DetectionSpec, ProposalSpec, RoiAlignSpec, Step
 from rpnkit.spec.limits import MAX_K
 
-_WIDER = 2  # times a level's top-k are looked at; only a flat image has more within rounding of the K-th
-_WITH_EXTRAS = 4  # times the cap is how many near misses get a mask, or other maps
+_WIDER = 2  # each level's top-k is widened by this factor; only a flat image has more within rounding of the K-th
+_WITH_EXTRAS = 4  # the near misses that get a mask, or other maps, number at most this many times the cap
 _MAP_VALUES = 1 << 22  # in all of an image's near misses: a box's heat maps are as large as seventy masks
 _ROWS_AT_ONCE = 100  # through a head, so that memory stays below the reference's own
 _PAST_BORDER = 1e-5  # more than float32 rounds a small box's sides by
@@ -145,7 +145,7 @@ class _SecondStage:
         (proposing,), (selecting,) = spec.steps_of("propose"), spec.steps_of("select_detections")
         first, last = spec.steps.index(proposing) + 1, spec.steps.index(selecting)
         box_steps, extra_steps = spec.steps[first:last], spec.steps[last + 1 :]
-        # 1. Score the proposals. Those of one standing go together, so that each result's standing is known.
+        # 1. Score the proposals. They run in groups of one `Standing`, which their detections inherit.
         empty = proposals[:0]
         proposals = self._with_other_poolings(proposals, box_steps, proposing)
         scoring, scored = [*box_steps, without_nms(selecting, self.coarse)], [empty]
@@ -201,7 +201,7 @@ class _SecondStage:
                 rows = replace(table.rows, extras=unmoved | {step.name: factors.astype(np.float32)})
                 standing = np.where(very_near, Standing.POSSIBLE, Standing.POSSIBLE_AT_FP16).astype(np.int8)
                 twins.append(_Table(rows, np.minimum(table.standing, standing), table.repeats)[near])
-                if after.operation == "propose":  # the row's score and box hang on it, and not only its maps
+                if after.operation == "propose":  # a box head's pooling decides the score and the box too
                     at_most = np.where(very_near, Standing.POSSIBLE, Standing.CERTAIN_AT_FP32)
                     table.standing[near] = np.minimum(table.standing, at_most)[near]
         return _Table.joined([table, *twins]).best_first()

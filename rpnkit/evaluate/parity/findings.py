@@ -95,7 +95,13 @@ class ImageParity(Record):
 
     @property
     def badness(self) -> tuple[float, ...]:
-        return bool(self.failures), self.harm, len(self.differences) + self.unlisted, self.expected
+        """A box that goes with nothing in its place counts even with a witness, so that its image is diagnosed."""
+        scores_of = {
+            kind: sum(difference.score or 0 for difference in self.differences if difference.kind == kind)
+            for kind in ("missing", "extra")
+        }
+        unreplaced = abs(scores_of["missing"] - scores_of["extra"])
+        return bool(self.failures), self.harm + unreplaced, len(self.differences) + self.unlisted, self.expected
 
 
 class StageCheck(Record):

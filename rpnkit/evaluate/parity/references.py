@@ -15,7 +15,7 @@ from rpnkit.spec import ModelSpec
 
 __all__ = ["Reference", "is_saved_reference", "live_reference", "open_reference", "save_reference"]
 
-_MEASURED_AMONG = 4  # the first so many files are searched for one on which to measure rounding
+_MEASURED_AMONG = 4  # how many of the first files are searched for one on which to measure rounding
 
 
 def open_reference(

@@ -76,7 +76,8 @@ class Replay:
         table = self.candidates
         at_cut = table.cut_logits == table.logits[turn[0]]
         places = np.where(at_cut, table.cut_places, len(turn))
-        lefts = table.boxes[turn, 0]  # a blank image's anchors are all one turn, so each row looks at few of them
+        # On a blank image every anchor has the same logit. Their left edges narrow the search for each output row.
+        lefts = table.boxes[turn, 0]
 
         def free(among: Array) -> Array:
             of = table.levels[among]

@@ -27,7 +27,7 @@ from rpnkit.files import StrPath, write_file
 from rpnkit.runtime import Model, load
 
 WORST = 3  # how many images are diagnosed, drawn and dumped
-RERUN_IMAGES = 24  # the first so many run again at each other batch size, and through the file's own bodies
+RERUN_IMAGES = 24  # how many run again at each other batch size, and through the file's own bodies
 Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
 _FORMAT_1_NOTE = (
@@ -202,6 +202,8 @@ class _Verification:
                 notes.append("The model differs from the reference, though not in its results here. Try more data.")
             if self.rounding is None and model.spec.steps_of("network"):
                 sentences.append("The saved reference is of format 1, so the check was weaker.")
+            if model.spec.class_names and not self.reference.spec.class_names:
+                sentences.append("The class names were not checked.")
             if self.reference.spec.assumed:
                 sentences.append(assumption_clause(self.reference.spec.assumed))
         return Parity(

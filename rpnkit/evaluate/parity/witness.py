@@ -97,7 +97,7 @@ class Hearing:
                 continue
             reason = model.why_without(self.expected, row)
             if self.near_misses is not None:
-                # The near misses come from our reading of the model. A row that is not among them is its own code's.
+                # Near misses come from our reading of the model, so only its custom code makes a row that they lack.
                 if not len(same := self._near_misses_like(self.expected, row)):
                     continue
                 if not reason and not self._leaves_a_gap(row, model):
@@ -149,24 +149,38 @@ class Hearing:
         """A missing box and an extra one in its place are told as one that changed."""
         expected, found, extra, differences = self.expected, self.found, list(extra), []
         for row in missing:
-            excuse = _harmless(expected, row, found)
+            excuse = self._harmless(expected, row, found)
             iou, _ = overlaps(expected.boxes[row], found.boxes[extra])
             if not len(extra) or iou.max() < _SAME_OBJECT:
                 differences.append(expected.difference(row, "missing", "The model has no such box.", excuse))
                 continue
             same_label = found.labels[extra] == expected.labels[row]
             other = extra.pop(int(np.where(iou >= _SAME_OBJECT, iou + same_label, 0).argmax()))
-            excuse = excuse and _harmless(found, other, expected)
+            excuse = excuse and self._harmless(found, other, expected)
             differences.append(expected.difference(row, "changed", self._change(row, other), excuse))
         for row in extra:
-            excuse = _harmless(found, row, expected)
+            excuse = self._harmless(found, row, expected)
             differences.append(found.difference(row, "extra", "The reference has no such box.", excuse))
         return differences
+
+    def _harmless(self, side: Rows, row: int, other: Rows) -> Excuse | None:
+        """A weak box may come or go. A confident one needs a close replacement on the `other` side."""
+        if not self._is_confident(side.scores[row]):
+            return "harmless"
+        close = (other.labels == side.labels[row]) & (np.abs(other.scores - side.scores[row]) <= _CLOSE_SCORE)
+        close &= overlaps(side.boxes[row], other.boxes)[0] >= _CLOSE_IOU
+        loose = Tolerance(name="close", box_px=0, score=0, mask=1, mask_mean=_CLOSE_MASK)
+        replaced = any(not unequal_extra(side, row, other, int(index), loose) for index in np.flatnonzero(close))
+        return "harmless" if replaced else None
+
+    def _is_confident(self, score: float) -> bool:
+        """Also where rounding could lift it to that, so that the answer is the same for both sides' scores."""
+        return bool(score + score_limits(np.asarray(score), self.tolerance) >= CONFIDENT)
 
     def _harm(self, difference: Difference) -> float:
         """Its score, or 1 if confident. But rounding decides whether a box outside the image leaves a sliver in it."""
         assert difference.box is not None and difference.score is not None
-        if difference.score >= CONFIDENT:
+        if self._is_confident(difference.score):
             return 1.0
         left, top, right, bottom = difference.box
         is_sliver = min(right - left, bottom - top) <= _SLIVER * self.tolerance.box_px
@@ -217,14 +231,3 @@ class _Output:
         iou, slack = overlaps(side.boxes[row], self.rows.boxes[rivals], rules.iou_offset)
         excess, slack = iou - rules.nms_thresh, slack + tolerance.iou
         return rivals[excess > -slack], (excess <= slack)[excess > -slack]
-
-
-def _harmless(side: Rows, row: int, other: Rows) -> Excuse | None:
-    """A weak box may come or go. A confident one needs a close replacement on the `other` side."""
-    if side.scores[row] < CONFIDENT:
-        return "harmless"
-    close = (other.labels == side.labels[row]) & (np.abs(other.scores - side.scores[row]) <= _CLOSE_SCORE)
-    close &= overlaps(side.boxes[row], other.boxes)[0] >= _CLOSE_IOU
-    loose = Tolerance(name="close", box_px=0, score=0, mask=1, mask_mean=_CLOSE_MASK)
-    replaced = any(not unequal_extra(side, row, other, int(index), loose) for index in np.flatnonzero(close))
-    return "harmless" if replaced else None

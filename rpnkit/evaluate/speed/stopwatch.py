@@ -91,19 +91,20 @@ class Stopwatch:
     def time(self, models: Sequence[tuple[Model, Sequence[int]]]) -> list[list[Timing]]:
         """Each model at each of its batch sizes. Those on one device take turns, and PyTorch joins their first."""
         found: list[list[Timing]] = [[] for _ in models]
-        heats = defaultdict(list)
+        models_by_batch_and_device = defaultdict(list)
         for number, (model, sizes) in enumerate(models):
             for batch in sizes:
-                heats[batch, model.device].append(number)
-        for (batch, device), numbers in sorted(heats.items()):
-            ours = [self._contestant(models[number][0], batch) for number in numbers]
+                models_by_batch_and_device[batch, model.device].append(number)
+        for (batch, device), numbers in sorted(models_by_batch_and_device.items()):
+            contestants = [self._contestant(models[number][0], batch) for number in numbers]
             with self._rival(device) as rival:
-                timings = measure([*ours, *rival], self.options.seconds, self.options.threads)
+                timings = measure([*contestants, *rival], self.options.seconds, self.options.threads)
             if rival:
                 self.pytorch[device] = timings.pop()
             for number, timing in zip(numbers, timings, strict=True):
-                theirs = self.pytorch.get(device) if batch == 1 else None
-                found[number].append(timing.replace(speedup=theirs and round(theirs.p50_ms / timing.p50_ms, 3)))
+                pytorch_timing = self.pytorch.get(device) if batch == 1 else None
+                speedup = None if pytorch_timing is None else round(pytorch_timing.p50_ms / timing.p50_ms, 3)
+                found[number].append(timing.replace(speedup=speedup))
         return found
 
     def stages(self, path: StrPath, model: Model) -> dict[str, float]:

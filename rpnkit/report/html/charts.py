@@ -31,8 +31,8 @@ class Axis:
 
 def series_of(report: Report) -> list[Series]:
     timed = [model for model in report.models if model.latency]
-    ours = [Series(model.name, f"series-{number % 4}", model.latency) for number, model in enumerate(timed)]
-    return [*ours, *(Series("PyTorch", "series-pytorch", [timing]) for timing in report.pytorch)]
+    series = [Series(model.name, f"series-{number % 4}", model.latency) for number, model in enumerate(timed)]
+    return [*series, *(Series("PyTorch", "series-pytorch", [timing]) for timing in report.pytorch)]
 
 
 def latency_axis(series: list[Series]) -> Axis:

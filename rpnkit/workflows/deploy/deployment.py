@@ -240,7 +240,7 @@ class _Job:
         if kept:
             files |= {home / ENGINE: Path(str(kept.file)), sidecar_path(home / ENGINE): sidecar_path(str(kept.file))}
         if home != self.plan.folder:
-            self.notes.append(f"This run's models are in {home}, so that they replace none that passed.")
+            self.notes.append(f"A check failed, so the models are in {home}. Any earlier deployment is unchanged.")
         if options.save_reference:
             files[options.save_reference] = self.scratch / _REFERENCE
         if options.save_onnx:

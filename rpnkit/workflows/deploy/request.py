@@ -1,9 +1,9 @@
 """From the options of `deploy` to a model, its reference and what is to be done with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from rpnkit.errors import InputError, unknown_name
 from rpnkit.evaluate.accuracy.evaluation import Benchmark
@@ -22,7 +22,16 @@ from rpnkit.workflows.deploy.deployment import run_deployment
 from rpnkit.workflows.deploy.engines import EngineOptions
 from rpnkit.workflows.deploy.plan import ONNX, DeployOptions, deployed_spec
 from rpnkit.workflows.export import ExportOptions
-from rpnkit.workflows.sources import SourceLike, SourceOptions, as_list, as_path, is_model_file, name_of, refuse_unused
+from rpnkit.workflows.sources import (
+    Overrides,
+    SourceLike,
+    SourceOptions,
+    as_list,
+    as_path,
+    is_model_file,
+    name_of,
+    refuse_unused,
+)
 
 
 def deploy(
@@ -34,7 +43,7 @@ def deploy(
     require: Literal["tensorrt"] | None = None,
     weights: StrPath | None = None,
     weights_key: str | None = None,
-    set: Mapping[str, Any] | None = None,
+    set: Overrides | None = None,
     class_names: StrPath | Sequence[str] | None = None,
     random_weights: bool = False,
     precision: Precision | None = None,

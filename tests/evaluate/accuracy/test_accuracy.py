@@ -17,10 +17,11 @@ from rpnkit.evaluate.accuracy.resampling import photo_weights
 from rpnkit.evaluate.accuracy.scores import detection_scores, proposal_scores
 from rpnkit.evaluate.accuracy.shapes import coco_mask, has_shape
 from rpnkit.spec import ModelSpec
+from rpnkit.workflows.eval import evaluate
 from support.cases import shared, small_detector, small_spec
 from support.models import exported, exported_detector
 from tests.cli.running import rpnkit, rpnkit_process
-from tests.runtime.specs import detector_spec, toy_detector
+from tests.runtime.specs import detector_spec, keypoint_spec, toy_detector
 
 SIZE = (200, 300)
 CATEGORIES = [{"id": 3, "name": "cat"}, {"id": 17, "name": "Hot_Dog"}]
@@ -145,6 +146,18 @@ def test_a_drop_fails_only_beyond_the_limit_and_the_noise():
     assert judged([], Accuracy(bbox={"AP": 2 * before.bbox["AP"]}))[0] == "fell"  # as a report of format 1 has it
 
 
+def test_a_drop_that_one_photo_makes_is_noise_whatever_the_last_digit():
+    before = Accuracy(bbox={"AP": 0.3015004}, resampled={"bbox AP": [0.0] * 200})
+    now = Accuracy(bbox={"AP": 0.3}, resampled={"bbox AP": [0.0015, 0, -0.0015] * 66 + [0, 0]})
+    assert [drop.status for drop in find_drops(before, now, 0.001)] == ["too few photos"]
+
+
+@pytest.mark.parametrize(("earlier", "status"), [(0.0365, "too few photos"), (0.07, "fell")])
+def test_with_no_earlier_resamples_noise_does_not_explain_a_halved_ap(earlier, status):
+    now = Accuracy(bbox={"AP": 0.035}, resampled={"bbox AP": np.linspace(-0.02, 0.04, 200).tolist()})
+    assert [drop.status for drop in find_drops(Accuracy(bbox={"AP": earlier}), now, 0.001)] == [status]
+
+
 def test_the_order_of_the_photos_changes_neither_the_resamples_nor_the_digest():
     data, rows = synthetic(8)
     turned = data | {"images": data["images"][::-1], "annotations": data["annotations"][::-1]}
@@ -239,6 +252,17 @@ def test_a_postprocessor_and_missing_photos_are_refused(tmp_path):
     assert "2 of the 2 annotated photos are missing" in rpnkit(*command).err
     assert "overwrite" in rpnkit(*command, "--json", tmp_path / "a.json").err
     assert "without --reference" in rpnkit(*command, "--max-drop", 0).err
+
+
+def test_keypoints_are_scored_in_the_photos_own_pixels(tmp_path):
+    model = toy_detector(tmp_path / "toy.onnx", keypoint_spec())
+    Image.new("RGB", SIZE[::-1], "white").save(tmp_path / "10.jpg")
+    data = synthetic(1)[0] | {"categories": [{"id": 2}]}
+    for points, expected in (([103, 81, 2, 197, 119, 2], 1), ([197, 119, 2, 103, 81, 2], 0)):
+        data["annotations"] = [{"image_id": 10, "category_id": 2, "bbox": [75, 50, 150, 100], "keypoints": points}]
+        (tmp_path / "a.json").write_text(json.dumps(data))
+        report = evaluate(model, images=tmp_path, annotations=tmp_path / "a.json")
+        assert report.keypoints["AP"] == pytest.approx(expected)
 
 
 def test_boxes_and_masks_are_scored_in_the_photos_own_pixels_under_the_annotations_ids(tmp_path):

@@ -84,6 +84,22 @@ def test_equal_scores_are_no_excuse_for_dropping_both():
         assert [difference.row for difference in image.failures] == [0, 1]
 
 
+@pytest.mark.parametrize(("score", "excuse"), [(0.499, None), (0.45, "harmless")])
+def test_a_box_that_rounding_could_make_confident_may_not_vanish(score, excuse):
+    rows = strips((1000, 0.9), (100, score))
+    image = Hearing(RULES, FP16, rows, rows[:1], match(rows, rows[:1], FP16), near(rows)).judge("")
+    assert [difference.excuse for difference in image.differences] == [excuse]
+
+
+def test_a_box_that_goes_with_no_replacement_is_diagnosed_before_one_that_is_replaced():
+    def badness(expected, found, near_misses):
+        assert witnessed(expected, found, near_misses)
+        return Hearing(RULES, FP16, expected, found, match(expected, found, FP16), near_misses).judge("").badness
+
+    rivals, apart = strips((100, 0.9), (90, 0.899)), strips((1000, 0.9), (100, 0.6))
+    assert badness(apart, apart[:1], near(apart, doubtful=[1])) > badness(rivals[:1], rivals[1:], near(rivals))
+
+
 def test_a_flat_parts_box_may_repeat_elsewhere_but_not_change_its_size():
     expected, full = strips((100, 0.3)), replace(RULES, cap=1)
     elsewhere = changed(expected, "boxes", 0, 200)

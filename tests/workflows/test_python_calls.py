@@ -14,8 +14,11 @@ from onnx import helper, numpy_helper
 import rpnkit
 from rpnkit.cli.app import app
 from rpnkit.errors import InputError
+from rpnkit.evaluate.progress import Silent
 from rpnkit.runtime import read_spec
+from rpnkit.workflows.sources import SourceOptions
 from support import seeded
+from support.cases import small_spec
 from support.models import exported_seeded
 from tests.cli.running import rpnkit as command
 from tests.cli.small import QUICK, read_json
@@ -80,6 +83,17 @@ def test_a_live_model_is_a_reference_and_nothing_is_printed(model, capsys):
     assert scored.passed and scored.bbox["AP"] > 0.5 and "too few photos (4)" in scored.verdict
     assert scored.segm["AP50"] > 0 and scored.segm == pytest.approx(scored.reference.segm, abs=1e-3)
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(("name", "needed"), [("verify", {}), ("bench", {}), ("eval", ANNOTATED)])
+def test_a_live_model_in_the_place_of_the_file_is_refused(model, name, needed):
+    with pytest.raises(InputError, match="must be the path"):
+        getattr(rpnkit, name)(model, **needed)
+
+
+@pytest.mark.parametrize("overrides", [{"nms_thresh": 0.6}, "nms_thresh=0.6", ["nms_thresh=0.6"]])
+def test_set_takes_a_mapping_or_the_commands_own_texts(overrides):
+    assert SourceOptions(overrides=overrides).open(small_spec(), True, Silent()).spec.proposals.nms_thresh == 0.6
 
 
 def test_eval_sees_a_fault_in_our_pasting(model, monkeypatch):

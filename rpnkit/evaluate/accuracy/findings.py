@@ -17,7 +17,9 @@ DropStatus = Literal["holds", "fell", "too few photos"]
 JUDGED = {"bbox": ("AP",), "segm": ("AP",), "keypoints": ("AP",), "proposals": ("AR@100", "AR@300", "AR@1000")}
 _TAIL = 0.01  # the share of the resamples in which a real drop may vanish; small, since several metrics are judged
 _STORED_ERROR = 2e-6  # moves are stored to six places, and a drop that one photo makes equals its own noise
-_MOST_UNPAIRED_NOISE = 0.1  # as a share of the earlier value
+# The most that noise may excuse, as a share of the earlier value. On two dozen photos it could cover a halved AP.
+_MOST_NOISE = 1 / 3
+_MOST_UNPAIRED_NOISE = 0.1  # against a report of format 1, with no resamples: one side's alone overstate the noise
 
 
 class Accuracy(Record):
@@ -39,14 +41,14 @@ class Drop(Record):
     metric: str
     before: float
     now: float
-    noise: float  # the drop that the choice of photos explains
+    noise: float  # the drop that the choice of photos excuses
     status: DropStatus
 
     @property
     def sentence(self) -> str:
         return (
             f"{self.metric} fell by {self.before - self.now:.4f}, from {self.before:.4f} to {self.now:.4f}, "
-            f"and resampling the photos explains {self.noise:.4f}"
+            f"and resampling the photos excuses {self.noise:.4f}"
         )
 
 
@@ -62,20 +64,20 @@ def find_drops(before: Accuracy, now: Accuracy, max_drop: float) -> Iterator[Dro
 
 
 def _noise(before: Accuracy, now: Accuracy, metric: str) -> float:
-    """The drop in `metric` that the choice of photos explains."""
+    """The drop in `metric` that the choice of photos excuses."""
     moves, earlier_moves = now.resampled[metric], before.resampled.get(metric, ())
-    if len(earlier_moves) == len(moves):
-        return float(np.quantile(np.subtract(moves, earlier_moves), 1 - _TAIL))
-    # A report of format 1 has no resamples. One side's moves alone overstate the noise enough to hide a halved AP.
-    return min(float(np.quantile(moves, 1 - _TAIL)), _MOST_UNPAIRED_NOISE * before.judged()[metric])
+    is_paired = len(earlier_moves) == len(moves)
+    noise = float(np.quantile(np.subtract(moves, earlier_moves) if is_paired else moves, 1 - _TAIL))
+    return min(noise, before.judged()[metric] * (_MOST_NOISE if is_paired else _MOST_UNPAIRED_NOISE))
 
 
 def drop_verdict(drops: Sequence[Drop], against: str, photos: int, max_drop: float) -> str:
     """`against` names the other side, such as "the reference"."""
     limit = f"--max-drop is {max_drop:g}"
-    if fallen := [drop.sentence for drop in drops if drop.status == "fell"]:
-        return f"Accuracy did not hold against {against}: {'; '.join(fallen)} ({limit})."
     too_few = f"There are too few photos ({photos:,}) to tell"
+    if fallen := [drop.sentence for drop in drops if drop.status == "fell"]:
+        fell = f"Accuracy did not hold against {against}: {'; '.join(fallen)} ({limit})."
+        return f"{fell} {too_few} whether it falls on others." if photos < FEWEST_PHOTOS else fell
     if unclear := [drop.sentence for drop in drops if drop.status == "too few photos"]:
         return f"{too_few} whether accuracy held against {against}: {'; '.join(unclear)} ({limit})."
     held = f"Accuracy held against {against} ({limit})."

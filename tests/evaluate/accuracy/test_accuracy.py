@@ -152,10 +152,12 @@ def test_a_drop_that_one_photo_makes_is_noise_whatever_the_last_digit():
     assert [drop.status for drop in find_drops(before, now, 0.001)] == ["too few photos"]
 
 
+@pytest.mark.parametrize("earlier_moves", [{}, {"bbox AP": [0.0] * 200}])
 @pytest.mark.parametrize(("earlier", "status"), [(0.0365, "too few photos"), (0.07, "fell")])
-def test_with_no_earlier_resamples_noise_does_not_explain_a_halved_ap(earlier, status):
+def test_no_noise_excuses_a_halved_ap(earlier, status, earlier_moves):
     now = Accuracy(bbox={"AP": 0.035}, resampled={"bbox AP": np.linspace(-0.02, 0.04, 200).tolist()})
-    assert [drop.status for drop in find_drops(Accuracy(bbox={"AP": earlier}), now, 0.001)] == [status]
+    before = Accuracy(bbox={"AP": earlier}, resampled=earlier_moves)
+    assert [drop.status for drop in find_drops(before, now, 0.001)] == [status]
 
 
 def test_the_order_of_the_photos_changes_neither_the_resamples_nor_the_digest():

@@ -275,7 +275,9 @@ def test_your_own_network_is_verified_on_photos_and_on_tensors(own, tmp_path, fu
         assert (parity["passed"], parity["first_divergence"], len(parity["images"])) == (stage is None, stage, 2)
 
 
-def test_memory_does_not_grow_with_the_photos(own, tmp_path):
+def test_memory_does_not_grow_with_the_photos(own, tmp_path, monkeypatch):
+    monkeypatch.setattr("rpnkit.evaluate.parity.verification.RERUN_IMAGES", 4)  # so that both runs hold as many
+
     def peak(count):
         data = ("--data", noise(tmp_path / str(count), count, (300, 400)), "--save-reference", tmp_path / "saved")
         tracemalloc.start()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -144,8 +145,9 @@ def test_ctrl_c_leaves_the_old_results(toy, tmp_path):
     photos, out = many_photos(tmp_path / "photos", 5000), tmp_path / "out/results.json"
     out.parent.mkdir()
     out.write_text("old")
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a run in the background inherits it as ignored
     with subprocess.Popen(
-        [sys.executable, "-m", "rpnkit", "run", toy, photos, "-o", out], stderr=subprocess.PIPE
+        [sys.executable, "-m", "rpnkit", "run", toy, photos, "-o", out], stderr=subprocess.PIPE, preexec_fn=listen
     ) as process:
         while process.poll() is None and not any(path.stat().st_size for path in out.parent.glob(".*")):
             time.sleep(0.01)

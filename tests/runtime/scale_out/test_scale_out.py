@@ -4,6 +4,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from functools import partial
 from ipaddress import ip_address
 
 import pytest
@@ -180,7 +181,9 @@ def test_two_workers_give_one_processs_results_though_one_is_killed(job, tmp_pat
 def test_an_interrupted_job_resumes_without_redoing_finished_shards(job, tmp_path):
     model, photos, expected = job
     arguments = ["run", model, photos, "-o", tmp_path, "--ray"]
-    with subprocess.Popen([sys.executable, "-m", "rpnkit", *arguments], cwd=ROOT, stderr=subprocess.PIPE) as first:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a run in the background inherits it as ignored
+    command = [sys.executable, "-m", "rpnkit", *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, preexec_fn=listen) as first:
         assert any(b"shards done" in line for line in first.stderr)
         first.send_signal(signal.SIGINT)
         assert b"Traceback" not in first.communicate(timeout=120)[1]

@@ -5,11 +5,12 @@ import os
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import onnxruntime
 from filelock import FileLock
 
-from rpnkit.export import to_onnx
+from rpnkit.export import to_onnx, tracing
 from support import families, seeded
 from support.cases import ROOT, small_detector
 
@@ -26,6 +27,17 @@ def _folder():
     return folder
 
 
+def without_gpu_bodies():
+    """A context for tests that never run those bodies, which take most of an export's time."""
+    every_job = tracing._jobs
+
+    def cpu_jobs(calls):
+        stages = {call.name for call in calls}
+        return {name: job for name, job in every_job(calls).items() if name in stages}
+
+    return patch.object(tracing, "_jobs", cpu_jobs)
+
+
 def _once(key, make_source, options):
     path = _folder() / f"{hashlib.sha256(repr((key, sorted(options.items()))).encode()).hexdigest()[:16]}.onnx"
     with FileLock(path.with_suffix(".lock")):
@@ -37,6 +49,12 @@ def _once(key, make_source, options):
 def exported(spec, **options):
     """The post-processor of `spec`. Do not change the file."""
     return _once(spec.to_dict(), lambda: spec, options)
+
+
+def exported_for_cpu(spec):
+    """The same, `without_gpu_bodies`."""
+    with without_gpu_bodies():
+        return _once(("cpu", spec.to_dict()), lambda: spec, {})
 
 
 def exported_detector(masks=True, **options):

@@ -22,19 +22,11 @@ def trace_in_this_process():
 
 
 @pytest.fixture
-def cpu_bodies_only(monkeypatch):
-    """For tests that never run the GPU's bodies, which take most of an export's time."""
-    from rpnkit.export import tracing
-    from rpnkit.runtime.formats.bodies import stage_name
+def cpu_bodies_only():
+    from support.models import without_gpu_bodies
 
-    every_job = tracing._jobs
-
-    def jobs(calls):
-        return {
-            name: job for name, job in every_job(calls).items() if name == stage_name(name) and "_rows_" not in name
-        }
-
-    monkeypatch.setattr(tracing, "_jobs", jobs)
+    with without_gpu_bodies():
+        yield
 
 
 def pytest_runtest_setup(item):

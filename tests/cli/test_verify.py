@@ -9,7 +9,7 @@ from rpnkit.evaluate.parity.references import open_reference
 from rpnkit.evaluate.parity.verification import verify
 from rpnkit.runtime import load
 from support.cases import BUNDLED, HARD_KINDS, SAMPLE, golden_names, hard_case, read_case, shared, small_spec
-from support.models import exported
+from support.models import exported, exported_for_cpu
 from tests.cli.running import rpnkit, rpnkit_process
 from tests.evaluate.parity.tampering import scaled, with_outputs_changed
 
@@ -61,7 +61,7 @@ def test_the_unchanged_model_passes_on_a_frameworks_own_case(path):
 @pytest.mark.parametrize("name", golden_names())
 def test_the_unchanged_model_passes_on_every_upstream_case(name):
     case = read_case(path := shared(f"golden/{name}"))
-    result = rpnkit("verify", exported(case.spec), "--data", path)
+    result = rpnkit("verify", exported_for_cpu(case.spec), "--data", path)
     assert result.status == 0 and f"PASS: {case.upstream[2].sum():,} of {case.upstream[2].sum():,}" in result.out
 
 

@@ -23,7 +23,7 @@ from support.cases import (
     shared,
     small_spec,
 )
-from support.models import exported, session
+from support.models import exported, exported_for_cpu, session
 
 QUICK = ("torchvision", "maskrcnn-benchmark", "py-faster-rcnn")
 
@@ -40,7 +40,8 @@ def test_stock_onnx_runtime_returns_the_frameworks_boxes(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", golden_names())
 def test_every_upstream_case_matches(name):
-    check(read_case(shared(f"golden/{name}")))
+    case = read_case(shared(f"golden/{name}"))
+    assert_same_proposals(session(exported_for_cpu(case.spec)).run(None, case.feeds), case.expected)
 
 
 @pytest.mark.parametrize("dialect", [d if d in QUICK else pytest.param(d, marks=pytest.mark.slow) for d in DIALECTS])

@@ -71,7 +71,10 @@ def test_hard_inputs_give_the_references_boxes_at_any_size(run, dialect):
     def matches(seed):
         random = np.random.default_rng([seed, list(DIALECTS).index(dialect)])
         size, batch = (8 * random.integers(1, 60, 2)).tolist(), int(random.integers(1, 4))
-        check(run, proposing(hard_case(small_spec(dialect), random.choice(HARD_KINDS), seed, size, batch)))
+        case = hard_case(small_spec(dialect), random.choice(HARD_KINDS), seed, size, batch)
+        if case.spec.rules.strides_from_grid:  # an image that fills the grid leaves no doubt about the padding
+            case.image_sizes[0] = 8 * torch.tensor(case.objectness[0].shape[2:])
+        check(run, proposing(case))
 
     matches()
 

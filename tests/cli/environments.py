@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from support.cases import ROOT
 
-_ONLY_BESIDE_A_GPU = {"tensorrt"}
+_ONLY_BESIDE_A_GPU = {"tensorrt-cu13"}
 
 
 def environment_for(install_line, folder):

@@ -72,6 +72,7 @@ class _Hollow(nn.Module):
         for name in _NETWORKS + _MASK_NETWORKS * model.roi_heads.has_mask():
             network = model.get_submodule(name)
             network.forward = partial(self._call_once, name, network.forward)
+        model.require_no_new = lambda overrides: None  # or an accelerated model refuses its replaced transform
         self.whole, self.image = OnePhoto(model), as_tensor(photos[0])
         for pixels in photos:
             self.outputs = {}

@@ -17,31 +17,6 @@ from rpnkit.files import write_file
 from rpnkit.spec.record import Record
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_NO_PART_OF_A_BODY = (
-    "__init__",
-    "body_cache",
-    "check",
-    "conditions",
-    "deformable",
-    "group_norms",
-    "limits",
-    "masks",
-    "model",
-    "networks",
-    "norms",
-    "operations",
-    "planting",
-    "precision",
-    "preprocess",
-    "quantization",
-    "shapes",
-    "side_processes",
-    "size_search",
-    "sizes",
-    "steps",
-    "trace_errors",
-    "writer",
-)
 
 
 def key_of(body: Callable[..., Any], inputs: object) -> str | None:
@@ -91,6 +66,5 @@ def _code_digest() -> str:
     sources = [path for folder in ("export", "reference", "spec") for path in sorted((package / folder).glob("*.py"))]
     digest = hashlib.sha256(" ".join(version(name) for name in ("torch", "onnxscript", "onnx-ir", "onnx")).encode())
     for path in sources:
-        if path.stem not in _NO_PART_OF_A_BODY:
-            digest.update(path.read_bytes())
+        digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from rpnkit.export import body_cache, single_trace
+from rpnkit.export.body_graphs import inline_constants, rename_all, replace_by_loop
 from rpnkit.export.side_processes import SideProcesses
 from rpnkit.runtime.cores import cores
 from rpnkit.spec import DOMAIN
@@ -241,38 +242,9 @@ def _trace_bodies(jobs: Sequence[_Job]) -> list[ir.Graph]:
         _optimize(ir.Model(graph, ir_version=model.ir_version))
     _attach_loops(graphs, calls)
     for graph in graphs:
-        _inline_constants(graph)
-        _rename(graph, f"s{next(_scopes)}")
+        inline_constants(graph)
+        rename_all(graph, f"s{next(_scopes)}")
     return graphs
-
-
-def _inline_constants(graph: ir.Graph) -> None:
-    """A function may have no initializers. They are found by their uses: the optimiser lists only one of each name."""
-    used = dict.fromkeys([*(value for node in graph.all_nodes() for value in node.inputs), *graph.outputs])
-    graph.initializers.clear()
-    for value in used:
-        if value is not None and value.const_value is not None and value.producer() is None:
-            constant = ir.node("Constant", [], {"value": value.const_value})
-            graph.insert_before(graph[0], constant)
-            value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)
-
-
-def _rename(graph: ir.Graph, scope: str) -> None:
-    """Names of values and of dimensions are global once ONNX Runtime has inlined a body."""
-    graphs = [graph, *graph.subgraphs()]
-    nodes = [node for part in graphs for node in part]
-    values = [*(value for part in graphs for value in part.inputs), *(value for n in nodes for value in n.outputs)]
-    for number, value in enumerate(values):
-        value.name = f"{scope}_{number}"
-        value.metadata_props.clear()
-        if value.shape is not None:
-            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
-    for number, node in enumerate(nodes):
-        node.name = f"{scope}_{node.op_type}_{number}"
-        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
-    for number, part in enumerate(graphs):
-        part.name = f"{scope}_graph_{number}"
-        part.metadata_props.clear()
 
 
 def _jobs(calls: Sequence[_Call]) -> dict[str, _Job]:
@@ -306,7 +278,7 @@ def _attach_functions(model: ir.Model, calls: Sequence[_Call], bodies: Mapping[s
             value.name = name
     for number, (name, body) in enumerate(bodies.items()):
         graph = ir.serde.deserialize_graph(onnx.GraphProto.FromString(body))
-        _rename(graph, f"f{number}")
+        rename_all(graph, f"f{number}")
         graph.opset_imports[""] = OPSET
         function = ir.Function(DOMAIN, name, graph=graph, attributes=[])
         model.functions[function.identifier()] = function
@@ -317,27 +289,4 @@ def _attach_loops(graphs: Sequence[ir.Graph], calls: Sequence[_Call]) -> None:
     loops = [calls[node.attributes["call"].as_int()] for node in nodes]
     bodies = _trace_bodies([_Job(call.bodies[""], call.inputs) for call in loops])
     for node, call, body in zip(nodes, loops, bodies, strict=True):
-        _replace_by_loop(node, body, call.carried)
-
-
-def _replace_by_loop(node: ir.Node, body: ir.Graph, carried: int | None) -> None:
-    state, fixed = list(body.inputs)[:carried], list(body.inputs)[carried:]
-    rounds = node.inputs[-1] if len(node.inputs) > len(body.inputs) else None
-    for inner, outer in zip(fixed, node.inputs[carried : len(body.inputs)], strict=True):
-        assert outer is not None
-        inner.replace_all_uses_with(outer)
-    body.name = f"{state[0].name}_body"
-    body.inputs.clear()
-    body.inputs.extend(
-        [
-            ir.val(f"{body.name}_round", ir.DataType.INT64, []),
-            ir.val(f"{body.name}_again", ir.DataType.BOOL, []),
-            *state,
-        ]
-    )
-    once = ir.node("Constant", [], {"value": ir.tensor(True)})
-    loop = ir.node(
-        "Loop", [rounds, once.outputs[0], *node.inputs[:carried]], {"body": body}, num_outputs=len(node.outputs)
-    )
-    assert node.graph is not None
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [once, loop], node.outputs, loop.outputs)
+        replace_by_loop(node, body, call.carried)

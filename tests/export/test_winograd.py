@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from rpnkit.export.winograd import add_winograd_bodies
+from rpnkit.export.winograd import add_winograd_bodies, rewriting
 from rpnkit.export.winograd.transforms import TILES, transforms
 from rpnkit.runtime.formats.bodies import select_bodies, stage_calls
 from support.models import session
@@ -72,7 +72,13 @@ def test_the_transforms_give_a_tile_s_convolution(tile):
     np.testing.assert_allclose(actual, expected.ravel(), atol=ROUNDING)
 
 
-def test_any_size_and_batch_give_the_plain_result():
+def test_a_narrow_layer_gets_the_tile_that_rounds_least():
+    assert f"winograd_kernel_{min(TILES)}" in rewritten(f"y = Conv {SAME} (x, w, b)").graph.initializers
+
+
+@pytest.mark.parametrize("large_tiles_from", [WIDTH, 2 * WIDTH])
+def test_any_size_and_batch_give_the_plain_result(large_tiles_from, monkeypatch):
+    monkeypatch.setattr(rewriting, "_FEWEST_CHANNELS_FOR_LARGE_TILES", large_tiles_from)
     too_small_to_tile, with_partial_tiles, in_several_rounds = [(1, 1, 1), (2, 5, 9)], [(1, 1, 131)], [(3, 55, 61)]
     shapes = too_small_to_tile + with_partial_tiles + in_several_rounds
     assert_same_outputs(f"y = Conv {SAME} (x, w, b)", shapes, calls=1)

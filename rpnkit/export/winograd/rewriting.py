@@ -17,8 +17,10 @@ from rpnkit.spec import DOMAIN
 # 256 channels, 1.4x with 128, and 0.9x (AVX-512) to 1.1x (AVX2) with 64.
 _FEWEST_CHANNELS = 128
 # The largest tile saves another tenth, but its weights take 7 times the plain ones' memory rather than 4.
-# That pays only on the large maps.
+# That pays only on large, wide maps. It also rounds three times as much, which in a backbone's narrower layers
+# changed 6 of a trained detector's 1,672 boxes; the smallest tile changed none.
 _COARSEST_STRIDE_FOR_LARGE_TILES = 8
+_FEWEST_CHANNELS_FOR_LARGE_TILES = 256
 _POINTWISE = "Convolution_pointwise"
 
 
@@ -81,7 +83,8 @@ def _choose_tile(nodes: Sequence[ir.Node], strides: dict[ir.Value, int]) -> int:
     if sides := _fixed_sides(nodes[0]):  # the tile that wastes least at the edges
         return min(TILES, key=lambda tile: (tile + 2) ** 2 * math.prod(math.ceil(side / tile) for side in sides))
     finest = min(strides.get(node.outputs[0], math.inf) for node in nodes)
-    return max(TILES) if finest <= _COARSEST_STRIDE_FOR_LARGE_TILES else min(TILES)
+    is_wide = min(_weights(nodes[0]).shape[:2]) >= _FEWEST_CHANNELS_FOR_LARGE_TILES
+    return max(TILES) if is_wide and finest <= _COARSEST_STRIDE_FOR_LARGE_TILES else min(TILES)
 
 
 def _strides(graph: ir.Graph) -> dict[ir.Value, int]:

@@ -136,6 +136,15 @@ def hard_case(spec, kind, seed=0, size=(96, 128), batch=2):
     return Case(spec, objectness, deltas, torch.tensor(sizes, dtype=torch.int32))
 
 
+def any_size_case(spec, kind, seed, size, batch):
+    """`hard_case`, for a `size` that need not be a multiple of 32. Where the anchors follow the padded size, the first
+    image fills it, since heads that leave it in doubt are refused."""
+    case = hard_case(spec, kind, seed, size, batch)
+    if spec.rules.strides_from_grid:
+        case.image_sizes[0] = spec.strides[0] * torch.tensor(case.objectness[0].shape[2:])
+    return case
+
+
 def assert_same_proposals(actual, expected):
     """The contract: the same counts and order, coordinates within 1e-3 px, zero padding."""
     (boxes, scores, counts), wanted = ([np.asarray(t) for t in outputs] for outputs in (actual, expected))

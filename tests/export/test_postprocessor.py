@@ -16,6 +16,7 @@ from support.cases import (
     HARD_KINDS,
     ROOT,
     SAMPLE,
+    any_size_case,
     assert_same_proposals,
     golden_names,
     hard_case,
@@ -52,7 +53,7 @@ def test_hard_inputs_give_the_references_boxes_at_any_size(dialect):
     @settings(max_examples=80)
     @given(st.sampled_from(HARD_KINDS), st.integers(0, 999), st.integers(3, 30), st.integers(3, 30), st.integers(1, 4))
     def matches(kind, seed, rows, columns, batch):
-        case = hard_case(spec, kind, seed, (8 * rows, 8 * columns), batch)
+        case = any_size_case(spec, kind, seed, (8 * rows, 8 * columns), batch)
         assert_same_proposals(model.run(None, case.feeds), case.expected)
 
     matches()

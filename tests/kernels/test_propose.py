@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 
 from rpnkit.kernels.proposals import proposal_chain
 from rpnkit.spec import DIALECTS, head_names
-from support.cases import BUNDLED, HARD_KINDS, SAMPLE, golden_names, hard_case, read_case, shared, small_spec
+from support.cases import (
+    BUNDLED,
+    HARD_KINDS,
+    SAMPLE,
+    any_size_case,
+    golden_names,
+    hard_case,
+    read_case,
+    shared,
+    small_spec,
+)
 from support.kernel_jobs import Job, proposing
 from tests.kernels.backends import backends, emulated, interpreted
 
@@ -71,10 +81,7 @@ def test_hard_inputs_give_the_references_boxes_at_any_size(run, dialect):
     def matches(seed):
         random = np.random.default_rng([seed, list(DIALECTS).index(dialect)])
         size, batch = (8 * random.integers(1, 60, 2)).tolist(), int(random.integers(1, 4))
-        case = hard_case(small_spec(dialect), random.choice(HARD_KINDS), seed, size, batch)
-        if case.spec.rules.strides_from_grid:  # an image that fills the grid leaves no doubt about the padding
-            case.image_sizes[0] = 8 * torch.tensor(case.objectness[0].shape[2:])
-        check(run, proposing(case))
+        check(run, proposing(any_size_case(small_spec(dialect), random.choice(HARD_KINDS), seed, size, batch)))
 
     matches()
 

@@ -15,7 +15,16 @@ from rpnkit.plugins.lowerings import LOWERINGS, lower, refusal
 from rpnkit.plugins.nodes import plugin_launches
 from rpnkit.runtime import read_spec
 from rpnkit.spec import DIALECTS, DOMAIN, ModelSpec
-from support.cases import BUNDLED, HARD_KINDS, assert_same_proposals, hard_case, missing, read_case, small_spec
+from support.cases import (
+    BUNDLED,
+    HARD_KINDS,
+    any_size_case,
+    assert_same_proposals,
+    hard_case,
+    missing,
+    read_case,
+    small_spec,
+)
 from support.models import exported, exported_detector, exported_seeded, session
 from tests.kernels.worker import compiling_apart, interpreting
 from tests.plugins.detectors import assert_same_detections, photo_feeds
@@ -68,7 +77,7 @@ def test_an_empty_frame_and_a_full_one_give_the_references_boxes(lowering):
 def test_hard_inputs_give_the_references_boxes_at_any_size(dialect, lowering):
     random = np.random.default_rng(list(DIALECTS).index(dialect))
     cases = [
-        hard_case(small_spec(dialect), kind, seed, (8 * random.integers(1, 40, 2)).tolist(), 1 + seed % 3)
+        any_size_case(small_spec(dialect), kind, seed, (8 * random.integers(1, 40, 2)).tolist(), 1 + seed % 3)
         for seed, kind in enumerate(HARD_KINDS)
     ]
     check(through_tensorrt, lowering, cases)

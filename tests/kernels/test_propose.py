@@ -122,7 +122,7 @@ def test_nms_reads_past_its_head_while_too_few_boxes_survive(run):
     ids=["37800-into-nms", "k-12000", "no-top-k", "no-nms", "k-1", "most-too-small"],
 )
 def test_unusual_settings_match(run, spec):
-    check(run, proposing(hard_case(spec, "ties", size=(400, 672), batch=1)))
+    check(run, proposing(any_size_case(spec, "ties", seed=0, size=(400, 672), batch=1)))
 
 
 @backends()

@@ -111,6 +111,10 @@ def emulated(model, ties=True):
     model.opset_imports[_DOMAIN] = 1
     passes.InlinePass()(model)
     passes.RemoveUnusedFunctionsPass()(model)
+    # onnx-ir numbers new values afresh in each graph, and ONNX Runtime refuses a loop that reuses an outer name.
+    for number, value in enumerate(value for node in model.graph.all_nodes() for value in node.outputs):
+        if value.name.startswith("val_"):
+            value.name = f"{_DOMAIN}_{number}"
     passes.NameFixPass()(model)
     return ir.to_proto(model).SerializeToString()
 

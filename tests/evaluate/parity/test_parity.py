@@ -287,4 +287,6 @@ def test_memory_does_not_grow_with_the_photos(own, tmp_path, monkeypatch):
         return most
 
     peak(1)  # imports
-    assert peak(60) - peak(10) < 5 * 300 * 400 * 3  # fifty more photos cost less than holding five
+    # Growth with the photos shows in every run. A one-off allocation of the interpreter's, such as a larger table of
+    # interned strings, shows in one.
+    assert min(peak(60), peak(61)) - peak(10) < 5 * 300 * 400 * 3  # fifty more photos cost less than holding five

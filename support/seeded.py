@@ -75,7 +75,8 @@ def spread(model, picture=None, call=None, deviations=_DEVIATIONS):
         # Rounded, so that another CPU's arithmetic gives the same weights.
         factor = 2 ** ((wanted / outputs.std()).log2() * 4).round().div(4)
         layer.weight *= factor
-        if layer.bias is not None:
+        # Centring a lone position, as after global pooling, would leave only rounding for the next layer to magnify.
+        if layer.bias is not None and outputs.shape[1] > 1:
             layer.bias.copy_((layer.bias - outputs.mean(1)) * factor * 16).round_().div_(16)
 
     layers = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)

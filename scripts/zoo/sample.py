@@ -22,4 +22,4 @@ def export_and_verify(zoo: ModuleType, config: Path) -> tuple[bool, str]:
         report = rpnkit.verify(path, data=photos, reference=source, threads=1)
         with runtime.load(path, threads=1) as model:
             boxes = sum(map(len, model.detect(photos)))
-    return report.passed and boxes > 0, f"{boxes} boxes" if report.passed else report.parity.summary()
+    return report.passed and boxes > 0, report.verdict

@@ -10,10 +10,11 @@ Each side's own post-processing then gives the boxes and masks that are compared
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -27,7 +28,7 @@ from torch.onnx import symbolic_opset9
 from rpnkit import runtime
 from rpnkit.export import to_onnx
 from rpnkit.frameworks import load_source
-from scripts.benchmark.racing import HEADER, LEAST_AGREEMENT, Contender, Laps, Track
+from scripts.benchmark.racing import HEADER, LEAST_AGREEMENT, Contender, Result, Track
 from support.comparing import Found, count_matches, found, from_runtime
 from support.mmdetection import photos, predict, read, save, seeded_model
 from support.models import session
@@ -39,7 +40,13 @@ MODELS = {
 OURS, THEIRS = "rpnkit", "mmdeploy"
 
 
-def race(track: Track, work: str, folder: Path) -> Laps:
+class Route(NamedTuple):
+    run: Callable[[int], list[np.ndarray]]
+    detections: Callable[[list[np.ndarray]], Found]  # from what `run` returns
+
+
+def race(track: Track, work: str, folder: Path) -> tuple[Result, dict[str, float]]:
+    """The result, which judges the boxes, and each side's share of detections that are right with their masks."""
     config = read(MODELS[work])
     resize = config.test_dataloader.dataset.pipeline[1]
     scale, resize.scale = resize.scale, (320, 200)  # seeding the weights needs no large image
@@ -48,8 +55,16 @@ def race(track: Track, work: str, folder: Path) -> Laps:
     files = save(model, folder)
     photo = np.array(Image.fromarray(photos()[0]).resize((800, 480)))
     (expected,) = predict(model, [photo])
-    contenders = {OURS: _ours(*files, photo, expected), THEIRS: _theirs(*files, photo, expected)}
-    return track.race(work, contenders, 1)
+    routes = {OURS: _ours(*files, photo), THEIRS: _theirs(*files, photo, has_masks=expected.masks is not None)}
+    with_masks = {}
+
+    def boxes_agree(side: str, _: int, outputs: list[np.ndarray]) -> float:
+        actual = routes[side].detections(outputs)
+        with_masks[side] = _share(actual, expected)
+        return _share(actual._replace(masks=None), expected._replace(masks=None))
+
+    contenders = {side: Contender(route.run, partial(boxes_agree, side)) for side, route in routes.items()}
+    return track.race(work, contenders, 1).result(OURS, THEIRS), with_masks
 
 
 def _share(actual: Found, expected: Found) -> float:
@@ -58,21 +73,20 @@ def _share(actual: Found, expected: Found) -> float:
     return matched / total
 
 
-def _ours(config: Path, weights: Path, photo: np.ndarray, expected: Found) -> Contender:
+def _ours(config: Path, weights: Path, photo: np.ndarray) -> Route:
     path = config.with_name("rpnkit.onnx")
     spec = to_onnx(load_source(config, weights), path)
     stock, (batch,) = session(path), runtime.preprocess(spec, [photo])
 
-    def agreement(_: int, outputs: list[np.ndarray]) -> float:
-        (detections,) = runtime.postprocess(spec, batch, dict(zip(spec.output_names, outputs, strict=True)))
-        return _share(from_runtime(detections), expected)
+    def detections(outputs: list[np.ndarray]) -> Found:
+        return from_runtime(runtime.postprocess(spec, batch, dict(zip(spec.output_names, outputs, strict=True)))[0])
 
-    return Contender(lambda _: stock.run(None, batch.inputs), agreement)
+    return Route(lambda _: stock.run(None, batch.inputs), detections)
 
 
-def _theirs(config: Path, weights: Path, photo: np.ndarray, expected: Found) -> Contender:
+def _theirs(config: Path, weights: Path, photo: np.ndarray, has_masks: bool) -> Route:
     path, bgr = config.with_name("mmdeploy.onnx"), np.ascontiguousarray(photo[..., ::-1])
-    deployment = _deployment(has_masks=expected.masks is not None)
+    deployment = _deployment(has_masks)
     # mmdeploy needs the exporter that PyTorch no longer uses by default, and a helper that it has dropped.
     with (
         patch.object(torch.onnx, "export", partial(torch.onnx.export, dynamo=False)),
@@ -87,13 +101,13 @@ def _theirs(config: Path, weights: Path, photo: np.ndarray, expected: Found) -> 
     # mmdeploy reads the config's `test_pipeline`, and mmdetection its data loader's.
     np.testing.assert_array_equal(feeds["input"], load_source(config, weights).inputs(photo)["images"])
 
-    def agreement(_: int, outputs: list[np.ndarray]) -> float:
+    def detections(outputs: list[np.ndarray]) -> Found:
         boxes, labels, *masks = (torch.from_numpy(output.copy()) for output in outputs)
         wrapper.postprocessing_results(boxes, labels, masks[0] if masks else None, batch["data_samples"])
         rows = batch["data_samples"][0].pred_instances
-        return _share(found(rows.bboxes, rows.scores, rows.labels, rows.get("masks")), expected)
+        return found(rows.bboxes, rows.scores, rows.labels, rows.get("masks"))
 
-    return Contender(lambda _: stock.run(None, feeds), agreement)
+    return Route(lambda _: stock.run(None, feeds), detections)
 
 
 def _deployment(has_masks: bool) -> Config:
@@ -130,15 +144,15 @@ def main() -> int:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     track = Track(arguments.seconds, time.process_time if arguments.cpu_time else time.perf_counter)
-    results = []
+    races = []
     for work in [arguments.only] if arguments.only else MODELS:
         with TemporaryDirectory() as folder:
-            results.append(race(track, work, Path(folder)).result(OURS, THEIRS))
-    print(HEADER, *results, "", sep="\n")
-    for result in results:
-        shares = ", ".join(f"{side} {share:.0%}" for side, share in result.agreement.items())
-        print(f"{result.work} agrees with mmdetection: {shares}")
-    return int(any(result.agreement[OURS] < LEAST_AGREEMENT for result in results))
+            races.append(race(track, work, Path(folder)))
+    print(HEADER, *(result for result, _ in races), "", sep="\n")
+    for result, with_masks in races:
+        for side, share in result.agreement.items():
+            print(f"{result.work}, {side}: {share:.0%} of mmdetection's boxes, {with_masks[side]:.0%} with any masks")
+    return int(any(with_masks[OURS] < LEAST_AGREEMENT for _, with_masks in races))
 
 
 if __name__ == "__main__":

@@ -54,7 +54,9 @@ def checkpoint_line(checkpoint: CheckpointInfo) -> str:
 def export_summary(spec: ModelSpec) -> str:
     """What was written, with whatever limits it."""
     form = ", end-to-end" if spec.end_to_end else ""
-    sentences = [f"A {spec.proposals.dialect} {spec.kind} in {spec.precision}{form}, for the target {spec.target}."]
+    article = "An" if spec.proposals.dialect.startswith("mm") else "A"
+    kind = f"{spec.proposals.dialect} {spec.kind}"
+    sentences = [f"{article} {kind} in {spec.precision}{form}, for the target {spec.target}."]
     if spec.valid_sizes:
         sentences.append(f"It is right only for padded images {spec.valid_sizes}; rpnkit's runtime refuses others.")
     if spec.quantization:

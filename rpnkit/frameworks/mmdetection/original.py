@@ -1,5 +1,6 @@
 """The user's own mmdetection model, called as its `inference_detector` calls it."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -77,7 +78,9 @@ class MmdetectionOriginal(Original):
 
     def _call(self, batch: Batch) -> list[InstanceData]:
         if self.spec.detections or not hasattr(self.model, "roi_head"):
-            return [sample.pred_instances for sample in self.model.test_step(batch)]
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "To copy construct")  # mmdetection's own mask head, at every call
+                return [sample.pred_instances for sample in self.model.test_step(batch)]
         proposed: list[InstanceData] = []
 
         def stop(results: list[InstanceData]) -> None:

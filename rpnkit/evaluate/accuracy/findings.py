@@ -81,6 +81,8 @@ def drop_verdict(drops: Sequence[Drop], against: str, photos: int, max_drop: flo
     if unclear := [drop.sentence for drop in drops if drop.status == "too few photos"]:
         return f"{too_few} whether accuracy held against {against}: {'; '.join(unclear)} ({limit})."
     held = f"Accuracy held against {against} ({limit})."
+    if all(drop.before <= max_drop for drop in drops):
+        return f"{held} That proves nothing, as {against} scores no more than that. Check the weights and the classes."
     if photos < FEWEST_PHOTOS:
         return f"{held} {too_few} whether it holds on others."
     if (noise := max((drop.noise for drop in drops), default=0)) > max_drop:

@@ -361,3 +361,10 @@ def test_a_proposals_only_model_gets_recall(tmp_path, few_photos):
     report = json.loads((tmp_path / "ap.json").read_text())
     assert "bbox" not in report and 0 < report["proposals"]["AR@100"] < report["proposals"]["AR@1000"]
     assert report["proposals"] == pytest.approx(report["reference"]["proposals"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("average_precision", "is_empty"), [(0.0, True), (0.001, True), (0.002, False)])
+def test_a_verdict_says_when_the_reference_had_nothing_to_lose(average_precision, is_empty):
+    both = Accuracy(bbox={"AP": average_precision}, resampled={"bbox AP": [0.0] * 10})
+    verdict = drop_verdict(list(find_drops(both, both, 0.001)), "the reference", 23, 0.001)
+    assert ("proves nothing" in verdict) == is_empty

@@ -17,13 +17,16 @@ from torch import nn
 
 import rpnkit
 from rpnkit.errors import InputError, require, unknown_name
+from rpnkit.export.bands import run_bottlenecks_in_bands
 from rpnkit.export.check import check_end_to_end, check_file
 from rpnkit.export.conditions import Conditions
 from rpnkit.export.end_to_end import end_to_end_recipe, take_photos
 from rpnkit.export.group_norms import sum_group_norms_by_row
 from rpnkit.export.networks import as_source, trace_source
+from rpnkit.export.norms import fold_norms
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.quantization import Calibration, calibration_photos, quantize_networks
+from rpnkit.export.upsampling import upsample_channels_last
 from rpnkit.export.winograd import add_winograd_bodies
 from rpnkit.files import StrPath, write_file
 from rpnkit.frameworks import Source
@@ -92,11 +95,12 @@ def to_onnx(
     # INT8 is lossy, so the graph that it starts from is checked, and its own loss is measured on the user's photos.
     progress("Checking")
     checked = model.clone() if precision == "int8" else model
+    _finish(checked, spec, inline, tune=precision == "fp32")
     spec = check_file(_for_each_device(checked, spec, inline), source, spec, conditions)
     if precision == "int8":
         model, quantization = quantize_networks(model, spec, photos, min_agreement, progress)
         spec = spec.replace(precision=precision, quantization=quantization)
-        _tune(model, spec, inline)
+        _finish(model, spec, inline, tune=True)
     if end_to_end:
         spec = spec.replace(end_to_end=True)
         take_photos(model, spec)
@@ -125,12 +129,12 @@ def _trace(source: Source, spec: ModelSpec) -> tuple[ir.Model, Conditions]:
     outputs = {value.name: value for value in model.graph.outputs}
     model.graph.outputs[:] = [outputs[name] for name in spec.output_names]
     passes.RemoveUnusedNodesPass()(model)
+    sum_group_norms_by_row(model)
     return model, conditions
 
 
 def _for_each_device(model: ir.Model, spec: ModelSpec, inline: bool) -> list[bytes]:
-    """Tune `model` and serialize it. A file for CUDA comes again with the bodies that `load` chooses for a CPU."""
-    _tune(model, spec, inline)
+    """Serialize `model`. A file for CUDA comes again with the bodies that `load` chooses for a CPU."""
     if spec.target == "cpu" or inline:
         return [_serialize(model)]
     for_cpu = model.clone()
@@ -138,17 +142,24 @@ def _for_each_device(model: ir.Model, spec: ModelSpec, inline: bool) -> list[byt
     return [_serialize(model), _serialize(for_cpu)]
 
 
-def _tune(model: ir.Model, spec: ModelSpec, inline: bool) -> None:
+def _finish(model: ir.Model, spec: ModelSpec, inline: bool, tune: bool) -> None:
     """Make the traced graph the one that the file holds."""
-    sum_group_norms_by_row(model)
-    if spec.precision != "fp16" and not inline:  # a flat file could not be switched back for a GPU
-        add_winograd_bodies(model)
-    select_bodies(model, spec.target)
     _describe(model)
+    if tune and not inline:  # a flat file could not be switched back for a GPU
+        _tune_for_cpu(model, spec)
+    select_bodies(model, spec.target)
     if inline:
         passes.InlinePass()(model)
         model.functions.clear()
         del model.opset_imports[DOMAIN]
+
+
+def _tune_for_cpu(model: ir.Model, spec: ModelSpec) -> None:
+    fold_norms(model)
+    if spec.precision == "fp32":  # INT8 leaves only scattered layers in float, which would not repay the cutting
+        run_bottlenecks_in_bands(model)
+    add_winograd_bodies(model)
+    upsample_channels_last(model)
 
 
 def _describe(model: ir.Model) -> None:

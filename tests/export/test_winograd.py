@@ -4,7 +4,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from onnx_ir.passes.common import InlinePass
 
+from rpnkit.export.norms import fold_norms
+from rpnkit.export.upsampling import upsample_channels_last
 from rpnkit.export.winograd import add_winograd_bodies, rewriting
 from rpnkit.export.winograd.transforms import TILES, transforms
 from rpnkit.runtime.formats.bodies import select_bodies, stage_calls
@@ -22,6 +25,8 @@ WEIGHTS = {
     "point": (3, WIDTH, 1, 1),
     "point2": (12, WIDTH, 1, 1),
     "b": (WIDTH,),
+    "b3": (3,),
+    "b12": (12,),
     "gain": (1, WIDTH, 1, 1),
     "shift": (1, WIDTH, 1, 1),
 }
@@ -42,7 +47,9 @@ def graph_of(nodes, sides="H, W"):
 
 def rewritten(nodes, sides="H, W"):
     model = graph_of(nodes, sides)
+    fold_norms(model)
     add_winograd_bodies(model)
+    upsample_channels_last(model)
     return model
 
 
@@ -87,7 +94,7 @@ def test_any_size_and_batch_give_the_plain_result(large_tiles_from, monkeypatch)
 @pytest.mark.parametrize("side", [7, 14])
 def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
     nodes = f"a = Conv {SAME} (x, w) r = Relu (a) y = Conv {SAME} (r, w2, b)"
-    assert_same_outputs(nodes, [(rows, side, side) for rows in (1, 71)], calls=2, sides=f"{side}, {side}")
+    assert_same_outputs(nodes, [(rows, side, side) for rows in (1, 81)], calls=2, sides=f"{side}, {side}")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +104,8 @@ def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
         (f"a = Conv {SAME} (x, w) n = InstanceNormalization (a, b, b) y = Relu (n)", 1),
         (f"a = Conv {SAME} (x, w) r = Relu (a) y = Add (a, r)", 1),
         (f"a = Conv {SAME} (x, w) m = Mul (a, gain) c = Conv {SAME} (x, w) y = Add (m, c)", 2),
-        (f"a = Conv {SAME} (x, w) p = Conv (a, point) q = Conv (a, point2) y = Concat <axis = 1> (p, q)", 3),
+        (f"a = Conv {SAME} (x, w) p = Conv (a, point) q = Conv (a, point2) y = Concat <axis = 1> (p, q)", 1),
+        (f"a = Conv {SAME} (x, w) p = Conv (a, point) q = Conv (a, point2) y = Concat <axis = 1> (p, q, a)", 1),
         ("y = Conv <pads = [1, 1, 1, 1], group = 2> (x, grouped)", 0),
         ("y = Conv <pads = [1, 1, 1, 1], dilations = [2, 2]> (x, w)", 0),
         ("y = Conv <pads = [1, 1, 1, 1], strides = [1, 2]> (x, w)", 0),
@@ -110,6 +118,7 @@ def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
         "read-before-relu",
         "shared",
         "rpn-head",
+        "hidden-map-read-too",
         "grouped",
         "dilated",
         "strided",
@@ -119,6 +128,31 @@ def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
 )
 def test_only_plain_wide_convolutions_are_rewritten_whatever_is_around_them(nodes, calls):
     assert_same_outputs(nodes, [(2, 26, 31)], calls)
+
+
+RPN_HEAD = f"""a = Conv {SAME} (x, w, b) r = Relu (a) p = Conv (r, point, b3) q = Conv (r, point2, b12)
+    y = Concat <axis = 1> (p, q)"""
+TOP_DOWN = f"""coarse = MaxPool <kernel_shape = [1, 1], strides = [2, 2]> (x) sizes = Shape (x)
+    up = Resize <mode = "nearest", nearest_mode = "floor", coordinate_transformation_mode = "%s"> (coarse, , , sizes)
+    total = Add (x, up) y = Conv {SAME} (total, w, b)"""
+
+
+def test_an_rpn_head_gives_the_plain_result_on_small_and_large_maps():
+    assert_same_outputs(RPN_HEAD, [(2, 5, 9), (3, 55, 61)], calls=1)
+
+
+@pytest.mark.parametrize(("coordinates", "calls"), [("asymmetric", 2), ("half_pixel", 1)])
+def test_an_fpn_s_top_down_path_gives_the_plain_result_on_even_and_odd_sides(coordinates, calls):
+    assert_same_outputs(TOP_DOWN % coordinates, [(2, 26, 31), (1, 1, 1), (3, 7, 4)], calls)
+
+
+@pytest.mark.parametrize("nodes", [RPN_HEAD, TOP_DOWN % "asymmetric"], ids=["rpn-head", "top-down"])
+def test_a_gpu_gets_the_same_operators_around_the_convolution(nodes):
+    model = rewritten(nodes)
+    select_bodies(model, "cuda")
+    InlinePass()(model)
+    assert [node.op_type for node in model.graph] == [node.op_type for node in graph_of(nodes).graph]
+    np.testing.assert_array_equal(run(model, maps(1, 26, 31)), run(graph_of(nodes), maps(1, 26, 31)))
 
 
 def test_an_image_s_result_does_not_depend_on_its_batch():

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from rpnkit.export.norms import fold_norms
-from rpnkit.export.winograd.bodies import Convolution, pointwise_functions
+from rpnkit.export.cpu_rewrites import centred_stride, is_dense_convolution, weights_of
+from rpnkit.export.winograd.bodies import Convolution
 from rpnkit.export.winograd.transforms import TILES, transforms
 from rpnkit.spec import DOMAIN
 
@@ -21,15 +21,15 @@ _FEWEST_CHANNELS = 128
 # changed 6 of a trained detector's 1,672 boxes; the smallest tile changed none.
 _COARSEST_STRIDE_FOR_LARGE_TILES = 8
 _FEWEST_CHANNELS_FOR_LARGE_TILES = 256
-_POINTWISE = "Convolution_pointwise"
+_PREFIX = "Convolution_"
 
 
 def add_winograd_bodies(model: ir.Model) -> None:
     """Replace each wide float32 3x3 convolution by a call that has a body for a CPU and one for GPUs.
 
-    The calls are left on the CPU's bodies. The tensors around them keep their names, types and layout.
+    The norms must be folded already. The calls are left on the CPU's bodies. The tensors around them keep their
+    names, types and layout.
     """
-    fold_norms(model)
     graph = model.graph
     strides = _strides(graph)
     by_weights: dict[ir.Value | None, list[ir.Node]] = defaultdict(list)
@@ -40,50 +40,48 @@ def add_winograd_bodies(model: ir.Model) -> None:
     for nodes in by_weights.values():
         tile = _choose_tile(nodes, strides)  # one for all the levels of an RPN head, which then share their weights
         for node in nodes:
-            filters, channels = _weights(node).shape[:2]
+            filters, channels = weights_of(node).shape[:2]
             relu = _following_relu(node)
-            kind = Convolution(channels, filters, tile, relu is not None, in_head=_fixed_sides(node) is not None)
+            layer = [node, relu] if relu else [node]
+            predictors = _predictors(layer[-1].outputs[0])
+            widths = tuple(len(weights_of(predictor)) for predictor in predictors)
+            kind = Convolution(channels, filters, tile, relu is not None, _fixed_sides(node) is not None, widths)
             if kind not in names:
-                names[kind] = f"Convolution_{len(names)}"
-                model.functions.update({body.identifier(): body for body in kind.functions(names[kind])})
-            kernel_transform = _shared_constant(graph, f"winograd_kernel_{tile}", transforms(tile).kernel)
-            result = _replace(graph, [node, relu] if relu else [node], names[kind], [kernel_transform])
-            _keep_predictors_channels_last(model, result)
+                names[kind] = f"{_PREFIX}{len(names)}"
+                kind.define(model, names[kind])
+            _replace(graph, layer, predictors, names[kind], tile)
 
 
-def _keep_predictors_channels_last(model: ir.Model, hidden: ir.Value) -> None:
-    """ONNX Runtime merges a Transpose into the one Conv that reads it. For an RPN's two it would copy the map twice."""
+def is_winograd_call(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type.startswith(_PREFIX)
+
+
+def _predictors(hidden: ir.Value) -> list[ir.Node]:
+    """The two 1x1 convolutions that alone read `hidden`, as in an RPN head; otherwise none."""
     readers = hidden.consumers()
-    if len(readers) > 1 and all(_is_plain_convolution(node, kernel=1) for node in readers):
-        model.functions.update({body.identifier(): body for body in pointwise_functions(_POINTWISE)})
-        for node in readers:
-            _replace(model.graph, [node], _POINTWISE, [])
+    are_predictors = len(readers) == 2 and all(map(_is_predictor, readers))
+    return list(readers) if are_predictors and not hidden.is_graph_output() else []
+
+
+def _is_predictor(node: ir.Node) -> bool:
+    """Its parameters must be stored ones, since the call comes earlier in the graph than it did."""
+    return _is_plain_convolution(node, kernel=1) and all(value.is_initializer() for value in node.inputs[1:] if value)
 
 
 def _pays(node: ir.Node) -> bool:
-    return _is_plain_convolution(node, kernel=3) and min(_weights(node).shape[:2]) >= _FEWEST_CHANNELS
+    return _is_plain_convolution(node, kernel=3) and min(weights_of(node).shape[:2]) >= _FEWEST_CHANNELS
 
 
 def _is_plain_convolution(node: ir.Node, kernel: int) -> bool:
     """Whether it is dense, keeps its map's size, and has stored float32 weights of `kernel` x `kernel`."""
-    if node.op_identifier() != ("", "Conv", "") or node.inputs[1] is None or node.inputs[1].const_value is None:
-        return False
-    attributes = node.attributes
-    return (
-        _weights(node).dtype == np.float32
-        and _weights(node).shape[2:] == (kernel, kernel)
-        and attributes.get_int("group", 1) == 1
-        and set(attributes.get_ints("pads", (0,))) == {kernel // 2}
-        and set(attributes.get_ints("strides", (1,))) == {1}
-        and set(attributes.get_ints("dilations", (1,))) == {1}
-    )
+    return is_dense_convolution(node, kernel) and centred_stride(node) == 1
 
 
 def _choose_tile(nodes: Sequence[ir.Node], strides: dict[ir.Value, int]) -> int:
     if sides := _fixed_sides(nodes[0]):  # the tile that wastes least at the edges
         return min(TILES, key=lambda tile: (tile + 2) ** 2 * math.prod(math.ceil(side / tile) for side in sides))
     finest = min(strides.get(node.outputs[0], math.inf) for node in nodes)
-    is_wide = min(_weights(nodes[0]).shape[:2]) >= _FEWEST_CHANNELS_FOR_LARGE_TILES
+    is_wide = min(weights_of(nodes[0]).shape[:2]) >= _FEWEST_CHANNELS_FOR_LARGE_TILES
     return max(TILES) if is_wide and finest <= _COARSEST_STRIDE_FOR_LARGE_TILES else min(TILES)
 
 
@@ -92,7 +90,7 @@ def _strides(graph: ir.Graph) -> dict[ir.Value, int]:
     strides = {graph.inputs[0]: 1}
     for node in graph:
         known = [strides[value] for value in node.inputs if value in strides]
-        if known and not node.domain and node.op_type not in ("Shape", "Resize", "ConvTranspose"):
+        if known and node.op_type not in ("Shape", "Resize", "ConvTranspose"):
             strides[node.outputs[0]] = max(known) * node.attributes.get_ints("strides", (1,))[0]
     return strides
 
@@ -104,26 +102,28 @@ def _fixed_sides(node: ir.Node) -> list[int] | None:
     return sides if len(sides) == 2 else None
 
 
-def _weights(node: ir.Node) -> NDArray[np.float32]:
-    weights = node.inputs[1]
-    assert weights is not None and weights.const_value is not None
-    return weights.const_value.numpy()
-
-
 def _following_relu(node: ir.Node) -> ir.Node | None:
     readers = node.outputs[0].consumers()
     is_only_relu = len(readers) == 1 and readers[0].op_identifier() == ("", "Relu", "")
     return readers[0] if is_only_relu and not node.outputs[0].is_graph_output() else None
 
 
-def _replace(graph: ir.Graph, nodes: Sequence[ir.Node], function: str, more_inputs: Sequence[ir.Value]) -> ir.Value:
-    """Put a call in place of `nodes`, a Conv and perhaps its ReLU. Returns its result."""
-    features, weights, bias = (*nodes[0].inputs, None)[:3]
-    filters = len(_weights(nodes[0]))
-    bias = bias or _shared_constant(graph, f"no_bias_{filters}", np.zeros(filters, np.float32))
-    call = ir.node(function, [features, weights, bias, *more_inputs], domain=DOMAIN, name=nodes[0].name)
-    ir.convenience.replace_nodes_and_values(graph, nodes[-1], nodes, [call], nodes[-1].outputs, call.outputs)
-    return call.outputs[0]
+def _replace(graph: ir.Graph, layer: list[ir.Node], predictors: list[ir.Node], function: str, tile: int) -> None:
+    """Put a call in place of `layer`, a Conv and perhaps its ReLU, and of its `predictors`."""
+    convolution = layer[0]
+    kernel_transform = _shared_constant(graph, f"winograd_kernel_{tile}", transforms(tile).kernel)
+    inputs = [convolution.inputs[0], *_parameters(graph, convolution), kernel_transform]
+    for predictor in predictors:
+        inputs += _parameters(graph, predictor)
+    results = [node.outputs[0] for node in predictors or layer[-1:]]
+    call = ir.node(function, inputs, domain=DOMAIN, name=convolution.name, num_outputs=len(results))
+    ir.convenience.replace_nodes_and_values(graph, layer[-1], layer + predictors, [call], results, call.outputs)
+
+
+def _parameters(graph: ir.Graph, convolution: ir.Node) -> list[ir.Value | None]:
+    _, weights, bias = (*convolution.inputs, None)[:3]
+    filters = len(weights_of(convolution))
+    return [weights, bias or _shared_constant(graph, f"no_bias_{filters}", np.zeros(filters, np.float32))]
 
 
 def _shared_constant(graph: ir.Graph, name: str, array: NDArray[np.float32]) -> ir.Value:

@@ -16,9 +16,9 @@ TILES = tuple(_POINTS)
 
 
 class Transforms(NamedTuple):
-    kernel: NDArray[np.float32]  # G: [n * n, 9]
-    inputs: NDArray[np.float32]  # B: [n * n, n * n]
-    outputs: NDArray[np.float32]  # A: [m * m, n * n]
+    kernel: NDArray[np.float32]  # G: [taps, 9]
+    inputs: NDArray[np.float32]  # B: [taps, n * n]
+    outputs: NDArray[np.float32]  # A: [m * m, taps]
 
 
 def transforms(tile: int) -> Transforms:
@@ -29,7 +29,10 @@ def transforms(tile: int) -> Transforms:
         np.linalg.inv(_evaluation(points, tile + 2)).T.round(14),
         _evaluation(points, tile).T,
     )
-    return Transforms(*(np.kron(matrix, matrix).astype(np.float32) for matrix in along_one_axis))
+    kernel, inputs, outputs = (np.kron(matrix, matrix).astype(np.float32) for matrix in along_one_axis)
+    # An idle tap makes their number odd. With 64, all tiles' values for one tap would share a set of the cache.
+    idle = (0, 1 - len(kernel) % 2)
+    return Transforms(np.pad(kernel, [idle, (0, 0)]), np.pad(inputs, [idle, (0, 0)]), np.pad(outputs, [(0, 0), idle]))
 
 
 def _evaluation(points: tuple[float, ...], terms: int) -> NDArray[np.float64]:

@@ -151,6 +151,8 @@ def _open_session(model: StrPath | bytes, path: StrPath, gpu: int | None, thread
     # Its own default, 0, is the machine's physical cores, even where this process is allowed fewer.
     options.intra_op_num_threads = threads or (0 if cores() == os.cpu_count() else cores())
     options.enable_mem_pattern = False  # it keeps a plan for every input shape that it has seen, without bound
+    # A 1x1 convolution then sweeps its result once for every 512 channels, not every 128. Older releases ignore this.
+    options.add_session_config_entry("mlas.nchwc_pointwise_conv_max_input_channel_batch", "512")
     options.log_severity_level = 4  # a failure comes as an exception too
     providers: list[Any] = [_CPU]
     if gpu is not None:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from unittest.mock import patch
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,10 +16,17 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def trace_in_this_process():
-    """The test workers already fill the cores, so a side process would only add its start-up."""
+def bodies_are_traced_once():
+    """One operator that needs the exporter's second trace would make every first export several times slower."""
     if tracing := sys.modules.get("rpnkit.export.tracing"):
-        tracing.cores = lambda: 1
+        refusal = AssertionError("A stage's body needs a second trace: see export/single_trace.py.")
+        trace_bodies = tracing._trace_bodies
+
+        def in_one_trace(jobs):
+            with patch("torch.export.ExportedProgram.run_decompositions", side_effect=refusal):
+                return trace_bodies(jobs)
+
+        tracing._trace_bodies = in_one_trace
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """`rpnkit export`."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +32,7 @@ def export(
     from rpnkit.workflows import export as workflow
     from rpnkit.workflows.sources import SourceOptions
 
+    atexit.register(gc.freeze)  # or Python searches all of PyTorch for cycles as it ends, which takes seconds
     opening = SourceOptions(weights, overrides, class_names, random_weights, weights_key)
     exporting = workflow.ExportOptions(
         precision=precision or "fp32",

@@ -4,28 +4,26 @@ While a module is traced, `stage` and `repeat` leave an opaque node and note wha
 then traced and attached. Unlike `torch.while_loop`, this lets a loop's body have data-dependent shapes.
 """
 
-import gc
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config as dynamo_config
 
-from rpnkit.export import body_cache, single_trace
+from rpnkit.export import body_cache
 from rpnkit.export.body_graphs import inline_constants, rename_all, replace_by_loop
-from rpnkit.export.side_processes import SideProcesses
-from rpnkit.runtime.cores import cores
+from rpnkit.export.overheads import rare_collections
+from rpnkit.export.pointwise_shapes import PointwiseShapes
 from rpnkit.spec import DOMAIN
 
 OPSET = 18
-_BODIES_WORTH_A_PROCESS = 5  # starting one takes as long as tracing about four
 Output = tuple[torch.dtype, Sequence[Any]]  # the type and the shape, whose sizes may be symbolic
 Example = tuple[Tensor, Sequence[int]]  # a tensor, and which of its axes are dynamic
 Body = Callable[..., Any]
@@ -48,7 +46,7 @@ class _Job:
     body: Body
     inputs: list[_Input]
 
-    @property
+    @cached_property
     def key(self) -> str | None:
         """Its name in the cache, which the example value of a dynamic size has no part in."""
         signature = [
@@ -102,89 +100,39 @@ def repeat(
 
 def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] | None = None) -> ir.Model:
     """Export `module(*tensors)`, with the functions and loops that it calls attached."""
-    with SideProcesses() as others:
-        elsewhere: set[str] = set()
+    from rpnkit.export.optimizing import optimize  # here, since `Proposals` runs in eager mode without onnxscript
 
-        def share_out(calls: Sequence[_Call]) -> None:
-            """The stages are known once `module` has run, which is early in the exporter's work."""
-            jobs = _jobs(calls)
-            missing = list({job.key: job for job in jobs.values() if job.key and not body_cache.load(job.key)}.items())
-            shares = min(cores(), len(missing) // _BODIES_WORTH_A_PROCESS)
-            for share in range(1, shares):
-                theirs = dict(missing[share::shares])
-                others.start(partial(_serialized_bodies, theirs))
-                elsewhere.update(name for name, job in jobs.items() if job.key in theirs)
-
-        model, calls = _export(module, examples, input_names, share_out)
-        _optimize(model)
+    with rare_collections():
+        model, calls = _export(module, examples)
+        for value, name in zip(model.graph.inputs, input_names or (), strict=False):
+            value.name = name
+        optimize(model)
         _attach_loops([model.graph], calls)
-        jobs = _jobs(calls)
-        bodies = _serialized_bodies({name: job for name, job in jobs.items() if name not in elsewhere})
-        others.wait()
-    bodies |= _serialized_bodies({name: jobs[name] for name in elsewhere})
-    _attach_functions(model, calls, {name: bodies[name] for name in jobs})
+        _attach_functions(model, calls, _serialized_bodies(_jobs(calls)))
     return model
 
 
-def _export(
-    module: Body,
-    examples: Sequence[Example],
-    input_names: Sequence[str] | None = None,
-    after_forward: Callable[[Sequence[_Call]], None] = lambda calls: None,
-    is_ours: bool = False,
-) -> tuple[ir.Model, list[_Call]]:
+def _export(module: Body, examples: Sequence[Example]) -> tuple[ir.Model, list[_Call]]:
     """The graph with its opaque nodes, not yet optimised, and what each of those nodes stands for."""
+    from rpnkit.export.translation import translate
+
     calls: list[_Call] = []
-    traced: Any = _TakingList(module, partial(after_forward, calls)).eval()
     args = ([tensor for tensor, _ in examples],)
     dynamic_shapes = ([dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in examples],)
     token = _calls.set(calls)
     try:
-        with _rare_collections():
-            program = torch.onnx.export(
-                single_trace.capture(traced, args, dynamic_shapes) if is_ours else traced,
-                args,
-                dynamo=True,
-                dynamic_shapes=None if is_ours else dynamic_shapes,
-                input_names=input_names,
-                opset_version=OPSET,
-                optimize=False,
-                verbose=False,
-            )
+        return translate(_TakingList(module).eval(), args, dynamic_shapes, OPSET), calls
     finally:
         _calls.reset(token)
-    assert program is not None
-    return program.model, calls
-
-
-def _optimize(model: ir.Model) -> None:
-    """The exporter's own last pass. Its time is quadratic in the graph's size, so each body takes it alone."""
-    from onnxscript.optimizer import optimize_ir  # here, since `Proposals` runs in eager mode without it
-
-    with _rare_collections():
-        optimize_ir(model)
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """The exporter makes millions of objects, and looking through them for cycles took a sixth of its time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 class _TakingList(nn.Module):
-    def __init__(self, body: Body, after_forward: Callable[[], None]) -> None:
+    def __init__(self, body: Body) -> None:
         super().__init__()
-        self.body, self.after_forward = body, after_forward
+        self.body = body
 
     def forward(self, tensors: list[Tensor]) -> Any:
-        outputs = self.body(*tensors)
-        self.after_forward()
-        return outputs
+        return self.body(*tensors)
 
     def train(self, mode: bool = True) -> "_TakingList":
         self.training = mode  # the user's modules keep their own mode
@@ -214,6 +162,8 @@ def _placeholder(call: _Call, inputs: Sequence[Tensor], outputs: Sequence[Output
 
 def _trace_bodies(jobs: Sequence[_Job]) -> list[ir.Graph]:
     """A graph for each body. They are traced side by side, since each run of the exporter has a fixed cost."""
+    from rpnkit.export.optimizing import optimize
+
     if not jobs:
         return []
     output_counts: dict[int, int] = {}
@@ -221,14 +171,17 @@ def _trace_bodies(jobs: Sequence[_Job]) -> list[ir.Graph]:
     def run_all(*tensors: Tensor) -> list[Tensor]:
         inputs, outputs = iter(tensors), list[Tensor]()
         for number, job in enumerate(jobs):
-            results = job.body(*itertools.islice(inputs, len(job.inputs)))
+            with PointwiseShapes():
+                results = job.body(*itertools.islice(inputs, len(job.inputs)))
             results = [results] if isinstance(results, Tensor) else results
             output_counts[number] = len(results)
             outputs += results
         return outputs
 
     examples = [(torch.zeros(shape, dtype=dtype), axes) for job in jobs for dtype, shape, axes in job.inputs]
-    model, calls = _export(run_all, examples, is_ours=True)
+    # PyTorch's cache of shapes pays in a network, whose layers repeat. Here it costs more than it saves.
+    with dynamo_config.patch(fake_tensor_cache_enabled=False):
+        model, calls = _export(run_all, examples)
     inputs, outputs = iter(model.graph.inputs), iter(model.graph.outputs)
     graphs = [
         ir.convenience.extract(
@@ -239,7 +192,7 @@ def _trace_bodies(jobs: Sequence[_Job]) -> list[ir.Graph]:
         for number, job in enumerate(jobs)
     ]
     for graph in graphs:
-        _optimize(ir.Model(graph, ir_version=model.ir_version))
+        optimize(ir.Model(graph, ir_version=model.ir_version))
     _attach_loops(graphs, calls)
     for graph in graphs:
         inline_constants(graph)
@@ -255,20 +208,17 @@ def _jobs(calls: Sequence[_Call]) -> dict[str, _Job]:
 
 def _serialized_bodies(jobs: Mapping[str, _Job]) -> dict[str, bytes]:
     """Each body's graph, from the cache or else traced and added to it."""
-    keys = {name: job.key for name, job in jobs.items()}
-    graphs = {name: graph for name, key in keys.items() if key and (graph := body_cache.load(key))}
+    stored = {name: job.key and body_cache.load(job.key) for name, job in jobs.items()}
     # Like bodies, such as the poolings of a cascade, are traced once.
-    alike: dict[str, list[str]] = {}
-    for name in jobs:
-        if name not in graphs:
-            alike.setdefault(keys[name] or name, []).append(name)
+    missing = {job.key or name: job for name, job in jobs.items() if not stored[name]}
     with torch.no_grad():
-        traced = _trace_bodies([jobs[names[0]] for names in alike.values()])
-    for names, body in zip(alike.values(), traced, strict=True):
-        graphs |= dict.fromkeys(names, ir.serde.serialize_graph(body).SerializeToString())
-        if key := keys[names[0]]:
-            body_cache.store(key, graphs[names[0]])
-    return graphs
+        graphs = _trace_bodies(list(missing.values()))
+    traced = {}
+    for (identity, job), graph in zip(missing.items(), graphs, strict=True):
+        traced[identity] = ir.serde.serialize_graph(graph).SerializeToString()
+        if job.key:
+            body_cache.store(job.key, traced[identity])
+    return {name: stored[name] or traced[job.key or name] for name, job in jobs.items()}
 
 
 def _attach_functions(model: ir.Model, calls: Sequence[_Call], bodies: Mapping[str, bytes]) -> None:

@@ -1,7 +1,10 @@
 """`export`: from a SOURCE to one ONNX file."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import get_args
@@ -73,8 +76,21 @@ def export(
         raise InputError(f"{output} is an engine's name. Export to MODEL.onnx, and then run `rpnkit build` on that.")
     for module in ("torch", "torchvision", "onnxscript"):
         require(module, "export", "Exporting")
-    with progress.working("Loading the source"):
+    with progress.working("Loading the source"), _long_lived_objects():
         opened = opening.open(source, proposals_only, progress)
+        import_module("rpnkit.export")
     if assumed := assumptions(exporting.foreseen(opened)):
         progress.say(assumed)
     return exporting.write(opened, output, progress)
+
+
+@contextmanager
+def _long_lived_objects() -> Iterator[None]:
+    """Importing PyTorch makes a million objects that all stay, and Python would search them for cycles many times."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # with the next call, this moves them to the oldest generation without a search
+        gc.unfreeze()
+        gc.enable()

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from rpnkit.export import to_onnx
+from rpnkit.runtime.cores import cores
 from scripts.benchmark.answers import OnePhoto
 from scripts.benchmark.commands import RPNKIT, start_command, times_row
 from scripts.benchmark.inputs import as_tensor, base_spec, photo
@@ -66,7 +67,8 @@ def _in_fresh_process(by_torchvision: bool) -> Callable[[Path], float]:
 
 def _export_resnet50(folder: Path, by_torchvision: bool) -> float:
     os.environ["XDG_CACHE_HOME"] = str(folder)
-    torch.set_num_threads(os.cpu_count() or 1)
+    torch.set_num_threads(cores())
+    torch.set_grad_enabled(False)  # torchvision's export runs the model, which gradients would slow
     model, image = faster_rcnn(), as_tensor(photo(0, SIZE))
     start = time.perf_counter()
     if by_torchvision:

@@ -5,7 +5,6 @@ import torch
 
 from rpnkit.export import body_cache
 from rpnkit.export.rows import PadRows, pack_rows
-from rpnkit.export.side_processes import SideProcesses
 from rpnkit.export.suppression import MergeLevels
 from support.cases import small_spec
 
@@ -39,10 +38,3 @@ def test_a_cache_that_cannot_be_written_stops_nothing(folder):
     folder.parent.write_text("a file in the folder's place")
     body_cache.store("key", b"a graph")
     assert body_cache.load("key") is None
-
-
-def test_a_side_process_does_its_work(tmp_path):
-    with SideProcesses() as others:
-        others.start(partial(type(tmp_path).touch, tmp_path / "done"))
-        others.wait()
-    assert (tmp_path / "done").exists()

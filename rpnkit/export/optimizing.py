@@ -1,0 +1,31 @@
+"""The exporter's last pass, which folds constants and removes idle nodes."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.pattern import RewriteRule
+
+from rpnkit.export.overheads import replaced
+
+
+def optimize(model: ir.Model) -> None:
+    """Its time is quadratic in the graph's size, so give it one body at a time."""
+    with replaced(rewriter, "_DEFAULT_REWRITE_RULES", _RULES):
+        optimizer.optimize_ir(model)
+
+
+class _QuickRule(RewriteRule):
+    """`rule`, tried only on the operator that its pattern ends in. Failed matches took most of the pass's time."""
+
+    def __init__(self, rule: RewriteRule) -> None:
+        vars(self).update(vars(rule))
+        self.last_operator = rule._target_pattern.output_nodes[0].op_identifier()
+
+    def try_rewrite(self, model: ir.Model, graph_or_function: Any, node: ir.Node, **options: Any) -> Any:
+        if self.last_operator not in (None, node.op_identifier()):
+            return None
+        return super().try_rewrite(model, graph_or_function, node, **options)
+
+
+_RULES = tuple(_QuickRule(rule) for rule in rewriter._DEFAULT_REWRITE_RULES)

@@ -19,7 +19,6 @@ from torch._dynamo import config as dynamo_config
 
 from rpnkit.export import body_cache
 from rpnkit.export.body_graphs import inline_constants, rename_all, replace_by_loop
-from rpnkit.export.overheads import rare_collections
 from rpnkit.export.pointwise_shapes import PointwiseShapes
 from rpnkit.spec import DOMAIN
 
@@ -102,13 +101,12 @@ def trace(module: Body, examples: Sequence[Example], input_names: Sequence[str] 
     """Export `module(*tensors)`, with the functions and loops that it calls attached."""
     from rpnkit.export.optimizing import optimize  # here, since `Proposals` runs in eager mode without onnxscript
 
-    with rare_collections():
-        model, calls = _export(module, examples)
-        for value, name in zip(model.graph.inputs, input_names or (), strict=False):
-            value.name = name
-        optimize(model)
-        _attach_loops([model.graph], calls)
-        _attach_functions(model, calls, _serialized_bodies(_jobs(calls)))
+    model, calls = _export(module, examples)
+    for value, name in zip(model.graph.inputs, input_names or (), strict=False):
+        value.name = name
+    optimize(model)
+    _attach_loops([model.graph], calls)
+    _attach_functions(model, calls, _serialized_bodies(_jobs(calls)))
     return model
 
 

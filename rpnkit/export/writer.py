@@ -24,6 +24,7 @@ from rpnkit.export.end_to_end import end_to_end_recipe, take_photos
 from rpnkit.export.group_norms import sum_group_norms_by_row
 from rpnkit.export.networks import as_source, trace_source
 from rpnkit.export.norms import fold_norms
+from rpnkit.export.overheads import rare_collections
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.quantization import Calibration, calibration_photos, quantize_networks
 from rpnkit.export.upsampling import upsample_channels_last
@@ -36,6 +37,7 @@ from rpnkit.spec import DOMAIN, METADATA_KEY, ModelSpec, PreprocessSpec, Proposa
 from rpnkit.spec.model import Precision, Target
 
 
+@rare_collections()
 def to_onnx(
     source: ProposalSpec | nn.Module | Source,
     path: StrPath,

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 
 def inline_constants(graph: ir.Graph) -> None:
-    """A function may have no initializers. They are found by their uses: the optimiser lists only one of each name."""
+    """A function may have no initializers."""
     used = dict.fromkeys([*(value for node in graph.all_nodes() for value in node.inputs), *graph.outputs])
     graph.initializers.clear()
     for value in used:

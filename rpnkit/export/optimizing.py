@@ -13,6 +13,18 @@ def optimize(model: ir.Model) -> None:
     """Its time is quadratic in the graph's size, so give it one body at a time."""
     with replaced(rewriter, "_DEFAULT_REWRITE_RULES", _RULES):
         optimizer.optimize_ir(model)
+    _restore_displaced_initializers(model.graph)
+
+
+def _restore_displaced_initializers(graph: ir.Graph) -> None:
+    """A rule that fires twice on one tensor gives two constants one name, and the graph then lists only the second."""
+    for node in graph.all_nodes():
+        for value in node.inputs:
+            if value is None or value.const_value is None or value.producer() or value.is_initializer():
+                continue
+            while value.name in graph.initializers:
+                value.name = f"{value.name}_again"
+            graph.register_initializer(value)
 
 
 class _QuickRule(RewriteRule):

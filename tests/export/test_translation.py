@@ -69,6 +69,13 @@ def test_a_network_with_an_unusual_operator_is_traced_again():
     assert_gives_the_same(trace(whole, [EXAMPLE], ["maps"]), whole)
 
 
+def test_one_tensor_may_be_flattened_twice():
+    def forward(maps):
+        return torch.cat([maps.flatten(1).sum(1), maps.flatten(1).amax(1), maps.flatten(0, 2).sum(1)])
+
+    assert_gives_the_same(trace(forward, [EXAMPLE], ["maps"]), forward)
+
+
 def write_through_a_view(maps):
     copy = maps + 1
     copy[:, :2].relu_()

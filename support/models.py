@@ -73,8 +73,8 @@ def exported_family(name, **options):
     return _once(("family", name), getattr(families, name), options)
 
 
-def session(model):
-    """A stock ONNX Runtime session on one thread, from a path or bytes."""
+def session(model, threads=1):
+    """A stock ONNX Runtime session, from a path or bytes."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

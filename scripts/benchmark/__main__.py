@@ -17,6 +17,8 @@ from scripts.benchmark.racing import HEADER, Result, Track
 
 PARTS = {
     "faster": (HEADER, detectors.faster),
+    "two-threads": (HEADER, detectors.two_threads),
+    "memory": (detectors.MEMORY_HEADER, detectors.memory),
     "mask": (HEADER, detectors.mask),
     "small": (HEADER, detectors.small),
     "small-int8": (HEADER, detectors.small_int8),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -13,12 +14,14 @@ from rpnkit.export import to_onnx
 from scripts.benchmark import peers, resnet50
 from scripts.benchmark.answers import Found, OnePhoto, agreement_with, confident_objects_kept, in_pytorch, pasted
 from scripts.benchmark.inputs import as_tensor, photo
+from scripts.benchmark.memory import in_fresh_process, with_peak
 from scripts.benchmark.proposals import ACCELERATE, EAGER, EXPORT, OPENVINO
 from scripts.benchmark.racing import Contender, Laps, Result, Track
 from support.cases import small_detector
 from support.models import exported_detector
 
 DETECT, INT8 = "`detect`", "`detect`, INT8"
+MEMORY_HEADER = "| Route | Peak memory, MB |\n|---|---|"
 _SMALL = (480, 640)
 _CALIBRATING, _UNSEEN = range(0, 23, 2), range(1, 23, 2)  # of the test photos
 _LEAST_KEPT = 0.9
@@ -37,6 +40,34 @@ def faster(track: Track) -> Iterator[Result]:
     laps = _race(track, "Faster R-CNN ResNet-50", model, photos, {DETECT: in_float} | others, lossy)
     yield from (laps.result(DETECT, peer) for peer in others)
     yield laps.result(INT8, *others, required=0)
+
+
+def two_threads(track: Track) -> Iterator[Result]:
+    """torchvision eager, the slowest on one thread, is left out."""
+    model, photos = resnet50.faster_rcnn(), [photo(1, resnet50.SIZE)]
+    routes = {name: _ROUTES[name](path, 2) for name, path in _faster_files(track, model).items()}
+    laps = _race(track, "Faster R-CNN ResNet-50, two threads", model, photos, routes)
+    yield laps.result(DETECT, EXPORT, OPENVINO)
+
+
+def memory(track: Track) -> Iterator[str]:
+    """Of loading the file and running it on one photo, twice."""
+    for name, path in _faster_files(track, resnet50.faster_rcnn()).items():
+        yield f"| Faster R-CNN ResNet-50, {name} | {in_fresh_process(_peak_megabytes, name, path):,.0f} |"
+
+
+def _faster_files(track: Track, model: nn.Module) -> dict[str, Path]:
+    theirs = _torchvisions_export(track, "faster", model, photo(1, resnet50.SIZE))
+    return {DETECT: track.kept("faster.onnx", partial(to_onnx, model)), EXPORT: theirs, OPENVINO: theirs}
+
+
+def _peak_megabytes(name: str, path: Path) -> float:
+    def load_and_run() -> None:
+        route = _ROUTES[name](path, 1)
+        for number in range(2):
+            route(photo(number, resnet50.SIZE))
+
+    return with_peak(load_and_run)[1]
 
 
 def mask(track: Track) -> Iterator[Result]:
@@ -68,20 +99,34 @@ def small_int8(track: Track) -> Iterator[Result]:
     yield laps.result(INT8, *others, required=_LEAST_KEPT)
 
 
-def _detect(path: Path) -> Route:
-    model = runtime.load(path, threads=1)
+def _detect(path: Path, threads: int = 1) -> Route:
+    model = runtime.load(path, threads=threads)
     return lambda pixels: pasted(model.detect([pixels])[0])
+
+
+def _in_runtime(load: Callable[[Path, int], Any], path: Path, threads: int) -> Route:
+    run = load(path, threads)
+    return lambda pixels: run([as_tensor(pixels)])
+
+
+_ROUTES: dict[str, Callable[[Path, int], Route]] = {
+    DETECT: _detect,
+    EXPORT: partial(_in_runtime, peers.in_onnx_runtime),
+    OPENVINO: partial(_in_runtime, peers.in_openvino),
+}
+
+
+def _torchvisions_export(track: Track, name: str, model: nn.Module, pixels: np.ndarray) -> Path:
+    export = partial(peers.export_as_torchvision_does, OnePhoto(model), [as_tensor(pixels)])
+    return track.kept(f"{name}-torchvision.onnx", export)
 
 
 def _peers(track: Track, name: str, model: nn.Module, photos: Sequence[np.ndarray]) -> dict[str, Route]:
     """The photos have one size, since torchvision's export returns wrong boxes at some that it was not traced at."""
-    export = partial(peers.export_as_torchvision_does, OnePhoto(model), [as_tensor(photos[0])])
-    path = track.kept(f"{name}-torchvision.onnx", export)
-    runtimes = {EXPORT: peers.in_onnx_runtime(path)}
-    if not model.roi_heads.has_mask():  # OpenVINO cannot read the loop that pastes the masks
-        runtimes[OPENVINO] = peers.in_openvino(path)
-    exported = {peer: lambda pixels, run=run: run([as_tensor(pixels)]) for peer, run in runtimes.items()}
-    return {EAGER: partial(in_pytorch, model)} | exported
+    path = _torchvisions_export(track, name, model, photos[0])
+    # OpenVINO cannot read the loop that pastes the masks.
+    runtimes = [EXPORT] if model.roi_heads.has_mask() else [EXPORT, OPENVINO]
+    return {EAGER: partial(in_pytorch, model)} | {peer: _ROUTES[peer](path, 1) for peer in runtimes}
 
 
 def _lossy(route: Route, model: nn.Module, timed: Sequence[np.ndarray], judged: Sequence[np.ndarray]) -> Contender:

@@ -1,13 +1,12 @@
 """How long an export takes, with its check, in a fresh process that may use every core."""
 
 import json
-import multiprocessing
 import os
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from rpnkit.runtime.cores import cores
 from scripts.benchmark.answers import OnePhoto
 from scripts.benchmark.commands import RPNKIT, start_command, times_row
 from scripts.benchmark.inputs import as_tensor, base_spec, photo
+from scripts.benchmark.memory import in_fresh_process
 from scripts.benchmark.peers import export_as_torchvision_does
 from scripts.benchmark.racing import Track
 from scripts.benchmark.resnet50 import SIZE, faster_rcnn
@@ -26,10 +26,11 @@ _ROUNDS = 3
 
 def resnet50(_: Track) -> Iterator[str]:
     """Only the call is timed, on a model that is already built."""
+    by_torchvision, by_us = (partial(in_fresh_process, _export_resnet50, theirs) for theirs in (True, False))
     jobs = {
-        "torchvision's export of Faster R-CNN ResNet-50": _in_fresh_process(by_torchvision=True),
-        "`to_onnx` of it, first": _in_fresh_process(by_torchvision=False),
-        "`to_onnx` of it, again": _in_fresh_process(by_torchvision=False),
+        "torchvision's export of Faster R-CNN ResNet-50": by_torchvision,
+        "`to_onnx` of it, first": by_us,
+        "`to_onnx` of it, again": by_us,
     }
     yield from _in_turn(jobs)
 
@@ -57,15 +58,7 @@ def _in_turn(jobs: dict[str, Callable[[Path], float]]) -> Iterator[str]:
     return (times_row(name, runs) for name, runs in seconds.items())
 
 
-def _in_fresh_process(by_torchvision: bool) -> Callable[[Path], float]:
-    def job(folder: Path) -> float:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(_export_resnet50, folder, by_torchvision).result()
-
-    return job
-
-
-def _export_resnet50(folder: Path, by_torchvision: bool) -> float:
+def _export_resnet50(by_torchvision: bool, folder: Path) -> float:
     os.environ["XDG_CACHE_HOME"] = str(folder)
     torch.set_num_threads(cores())
     torch.set_grad_enabled(False)  # torchvision's export runs the model, which gradients would slow

@@ -1,16 +1,14 @@
 """Time and peak memory of the post-processor's ONNX file, when one axis of the job grows about tenfold."""
 
-import multiprocessing
-import re
 import timeit
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from rpnkit import runtime
 from scripts.benchmark.inputs import head_cases, with_k
+from scripts.benchmark.memory import in_fresh_process, with_peak
 from scripts.benchmark.racing import Track
 from support.models import exported
 
@@ -27,20 +25,12 @@ def growth(_: Track) -> Iterator[str]:
     }
     first = None
     for job, (size, case) in jobs.items():
-        # A fresh process, whose allocator has nothing to reuse.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            ms, megabytes = pool.submit(_measure, exported(case.spec), case.feeds).result()
+        ms, megabytes = in_fresh_process(_measure, exported(case.spec), case.feeds)
         first = first or (ms, megabytes)
         yield f"| {job} | {size}x | {ms:.1f} | {ms / first[0]:.1f}x | {megabytes:.1f} | {megabytes / first[1]:.1f}x |"
 
 
 def _measure(path: Path, feeds: dict[str, np.ndarray]) -> tuple[float, float]:
     with runtime.load(path, threads=1) as model:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = _peak_megabytes()
-        seconds = timeit.repeat(lambda: model.infer(feeds), number=1, repeat=15)
-        return 1e3 * float(np.median(seconds)), _peak_megabytes() - before
-
-
-def _peak_megabytes() -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        seconds, megabytes = with_peak(lambda: timeit.repeat(lambda: model.infer(feeds), number=1, repeat=15))
+    return 1e3 * float(np.median(seconds)), megabytes

@@ -38,15 +38,15 @@ def export_as_torchvision_does(
         )
 
 
-def in_onnx_runtime(model: Path | bytes) -> Callable[[Sequence[Tensor]], list[np.ndarray]]:
-    loaded = session(model)
+def in_onnx_runtime(model: Path | bytes, threads: int = 1) -> Callable[[Sequence[Tensor]], list[np.ndarray]]:
+    loaded = session(model, threads)
     used = [value.name for value in loaded.get_inputs()]  # the exporter drops an input that nothing reads
     return lambda inputs: loaded.run(None, {name: inputs[int(name.removeprefix("input_"))].numpy() for name in used})
 
 
-def in_openvino(model: Any) -> Callable[[Sequence[Tensor]], Sequence[np.ndarray]]:
-    """An ONNX file or a model of OpenVINO's own, in float32 on one thread."""
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+def in_openvino(model: Any, threads: int = 1) -> Callable[[Sequence[Tensor]], Sequence[np.ndarray]]:
+    """An ONNX file or a model of OpenVINO's own, in float32."""
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     request = _openvino().Core().compile_model(model, "CPU", settings).create_infer_request()
     return lambda inputs: request.infer([t.numpy() for t in inputs], share_inputs=True, share_outputs=True).to_tuple()
 

@@ -1,7 +1,6 @@
 """torch's bilinear resize with no antialiasing, and the normalising that goes with it."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import cv2
@@ -9,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rpnkit.runtime.pixels import Pixels
-from rpnkit.runtime.products import Floats, pieces
+
+Floats = NDArray[np.float32]
 
 _ROWS_A_STRIP = 48  # so that a strip's floats stay in the cache
-_COLUMNS_A_BLOCK = 24  # more would multiply more zeros, and fewer would take more calls
 
 
 class Channel(NamedTuple):
@@ -54,29 +53,16 @@ def _enlarge(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None
 
 
 def _shrink(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
-    """Blend two old rows straight from their bytes, and then the columns by small matrix products.
+    """OpenCV would need the whole of a large photo in floats, where this reads only the rows that it blends."""
+    from rpnkit.runtime.resizing.loops import as_rows, blend
 
-    OpenCV would need the whole of a large photo in floats, and blends columns one value at a time.
-    """
     (old_height, old_width, depth), (_, height, width) = photo.shape, target.shape
-    taps = list(zip(*(part.tolist() for part in _taps(old_height, height)), strict=True))
-    blended = np.zeros((_ROWS_A_STRIP, depth, old_width), np.float32)
-    resized = np.empty((_ROWS_A_STRIP, depth, width), np.float32)
-    wide, narrow = blended.reshape(-1, old_width), resized.reshape(-1, width)
-    products = [
-        (columns, weights, output)
-        for old, weights, new in _column_blocks(old_width, width)
-        for columns, output in pieces(wide[:, old], narrow[:, new])
-    ]
-    for top in range(0, height, _ROWS_A_STRIP):
-        strip = taps[top : top + _ROWS_A_STRIP]
-        first, last = strip[0][0], strip[-1][1]
-        rows = _planar_rows(photo[first : last + 1])
-        for row, (above, below, share) in zip(blended, strip, strict=False):
-            cv2.addWeighted(rows[above - first], 1 - share, rows[below - first], share, 0, row, cv2.CV_32F)
-        for columns, weights, output in products:
-            np.matmul(columns, weights, out=output)
-        _store(resized[: len(strip)], target[:, top:], channels)
+    left, right, shares = _taps(old_width, width)
+    across = (left * np.uint32(depth), right * np.uint32(depth), shares)
+    sources, gains, biases = zip(*channels, strict=True)
+    columns = (np.array(sources), np.array(gains, np.float32), np.array(biases, np.float32))
+    scratch = np.empty(old_width * depth, np.float32)
+    blend(as_rows(photo, old_height), _taps(old_height, height), across, columns, scratch, target)
 
 
 def _store(rows: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
@@ -93,25 +79,12 @@ def _planar_rows(pixels: Pixels) -> Pixels:
     return rows
 
 
-def _taps(old: int, new: int) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
+def _taps(old: int, new: int) -> tuple[NDArray[np.uint32], NDArray[np.uint32], Floats]:
     """For each new row, the old ones before and after it, and its share of the latter.
 
     These are torch's own places, from a step rounded to float32. Exact ones would be up to a twentieth of a grey level
     away, and that is enough to change a detection.
     """
     places = np.maximum((np.arange(new) + 0.5) * float(np.float32(old / new)) - 0.5, 0).astype(np.float32)
-    before = places.astype(np.intp)
+    before = places.astype(np.uint32)
     return before, np.minimum(before + 1, old - 1), places - np.floor(places)
-
-
-@lru_cache(maxsize=16)
-def _column_blocks(old: int, new: int) -> list[tuple[slice, NDArray[np.float32], slice]]:
-    """For each block of new columns: the old ones that it reads, their weights [old, new], and its own place."""
-    before, after, share = _taps(old, new)
-    blocks = []
-    for start in range(0, new, _COLUMNS_A_BLOCK):
-        block = slice(start, start + _COLUMNS_A_BLOCK)
-        read = np.arange(before[start], after[block][-1] + 1)[:, None]
-        weights = (read == before[block]) * (1 - share[block]) + (read == after[block]) * share[block]
-        blocks.append((slice(before[start], before[start] + len(read)), weights, block))
-    return blocks

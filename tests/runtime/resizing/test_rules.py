@@ -30,3 +30,15 @@ def test_torchs_resize_is_matched_to_a_thousandth_of_a_grey_level(dtype, channel
         planes = torch.from_numpy(photo.astype(np.float32)).permute(2, 0, 1)
         expected = torch.nn.functional.interpolate(planes[None], new, mode="bilinear")[0]
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3)
+
+
+def test_a_view_is_resized_as_its_copy_is_and_stays_writable():
+    frame = noise(90, 120)
+    channels = [torch_rule.Channel(2 - source, 0.5, source) for source in range(3)]
+    for view in (frame, frame[::-1, ::2, ::-1], frame[10:70, 5:100], np.asfortranarray(frame)):
+        actual, expected = np.empty((2, 3, 40, 30), np.float32)
+        torch_rule.interpolate(view, actual, channels)
+        torch_rule.interpolate(view.copy(), expected, channels)
+        np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_array_equal(pillow_rule.resize(view, 50, 30), pillow_rule.resize(view.copy(), 50, 30))
+        assert view.flags.writeable

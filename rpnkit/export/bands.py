@@ -60,7 +60,7 @@ def run_bottlenecks_in_bands(model: ir.Model) -> None:
     The norms must be folded already. A tensor that anything else reads keeps its name and layout.
     """
     graph = model.graph
-    strides = _strides(graph)
+    strides = _exact_strides(graph)
     nodes = _banded_nodes(graph, strides)
     if not nodes:
         return
@@ -79,7 +79,10 @@ def run_bottlenecks_in_bands(model: ir.Model) -> None:
     channels: dict[ir.Value, int] = {}
     for node in nodes:
         result = node.outputs[0]
-        channels[result] = len(weights_of(node)) if node.op_type == "Conv" else channels[_maps_read(node)[0]]
+        if node.op_type == "Conv":
+            channels[result] = len(weights_of(node))
+        else:
+            channels[result] = max(channels[maps] for maps in _maps_read(node))  # a sum may broadcast one channel
         _join_for_other_readers(graph, result, members)
         # ONNX Runtime merges an Add and its ReLU into the Conv, in place, only if it sees that the shapes are equal.
         stride = strides[result]
@@ -87,7 +90,7 @@ def run_bottlenecks_in_bands(model: ir.Model) -> None:
         result.shape = ir.Shape(["bands", channels[result], f"band_height_{stride}", f"band_width_{stride}"])
 
 
-def _strides(graph: ir.Graph) -> dict[ir.Value, int]:
+def _exact_strides(graph: ir.Graph) -> dict[ir.Value, int]:
     """The maps whose sides are sure to be ceil(the images' / stride), and that stride."""
     strides = {graph.inputs[0]: 1}
     for node in graph:

@@ -1,17 +1,16 @@
 """The exporter's last pass, which folds constants and removes idle nodes."""
 
 from typing import Any
+from unittest.mock import patch
 
 import onnx_ir as ir
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.pattern import RewriteRule
 
-from rpnkit.export.overheads import replaced
-
 
 def optimize(model: ir.Model) -> None:
     """Its time is quadratic in the graph's size, so give it one body at a time."""
-    with replaced(rewriter, "_DEFAULT_REWRITE_RULES", _RULES):
+    with patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _RULES):
         optimizer.optimize_ir(model)
     _restore_displaced_initializers(model.graph)
 

@@ -7,6 +7,7 @@ bodies have only a few of either, and each is another name for an operator that 
 from functools import partial
 from operator import getitem
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,8 +17,6 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.onnx._internal.exporter._capture_strategies import TorchExportNonStrictStrategy
-
-from rpnkit.export.overheads import replaced
 
 aten = torch.ops.aten
 
@@ -45,15 +44,16 @@ def capture(module: nn.Module, args: tuple[Any, ...], dynamic_shapes: Any) -> Ex
     never = property(lambda tracer: False, lambda tracer, value: None)
     without_format = partial(_extract_tensor_metadata, include_contiguity=False)
     with (
-        replaced(proxy_tensor, "_extract_tensor_metadata", without_format),
-        replaced(proxy_tensor._ModuleStackTracer, "record_stack_traces", never),
+        patch.object(proxy_tensor, "_extract_tensor_metadata", without_format),
+        patch.object(proxy_tensor._ModuleStackTracer, "record_stack_traces", never),
     ):
         result = TorchExportNonStrictStrategy()(module, args, None, dynamic_shapes)
     if result.exception is not None:
         raise result.exception
     assert result.exported_program is not None
     program = result.exported_program
-    _write_out_of_place(program.graph)
+    if not _has_subgraph(program.graph):  # whose results may be views of each other
+        _write_out_of_place(program.graph)
     if not has_hidden_effects(program):  # or it would matter whether a cast gives its input or a copy
         for node in program.graph.nodes:
             _use_synonym(node)
@@ -64,7 +64,11 @@ def has_hidden_effects(program: ExportedProgram) -> bool:
     """Whether it writes in place, or has a subgraph that might. Only the second trace can make those plain."""
     operators = {node.target for node in program.graph.nodes} - {aten.detach_.default}
     writes = any(isinstance(operator, OpOverload) and operator._schema.is_mutable for operator in operators)
-    return writes or any(node.op == "get_attr" for node in program.graph.nodes)
+    return writes or _has_subgraph(program.graph)
+
+
+def _has_subgraph(graph: fx.Graph) -> bool:
+    return any(node.op == "get_attr" for node in graph.nodes)
 
 
 def _write_out_of_place(graph: fx.Graph) -> None:

@@ -47,6 +47,7 @@ def _is_nearest(node: ir.Node) -> bool:
     return (
         is_operator(node, "Resize")
         and len(node.inputs) == 4
+        and len(node.outputs[0].shape or ()) == 4
         and "axes" not in node.attributes
         and all(node.attributes.get_string(name) == value for name, value in _SETTINGS.items())
     )

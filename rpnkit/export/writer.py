@@ -24,13 +24,13 @@ from rpnkit.export.end_to_end import end_to_end_recipe, take_photos
 from rpnkit.export.group_norms import sum_group_norms_by_row
 from rpnkit.export.networks import as_source, trace_source
 from rpnkit.export.norms import fold_norms
-from rpnkit.export.overheads import rare_collections
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.quantization import Calibration, calibration_photos, quantize_networks
 from rpnkit.export.upsampling import upsample_channels_last
 from rpnkit.export.winograd import add_winograd_bodies
 from rpnkit.files import StrPath, write_file
 from rpnkit.frameworks import Source
+from rpnkit.garbage import rare_collections
 from rpnkit.runtime.formats.bodies import select_bodies
 from rpnkit.runtime.preprocessing import recipe_of
 from rpnkit.spec import DOMAIN, METADATA_KEY, ModelSpec, PreprocessSpec, ProposalSpec

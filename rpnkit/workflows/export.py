@@ -1,10 +1,7 @@
 """`export`: from a SOURCE to one ONNX file."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import get_args
@@ -14,6 +11,7 @@ from rpnkit.evaluate.data.tensor_files import Array
 from rpnkit.evaluate.progress import Progress
 from rpnkit.files import StrPath, check_outputs
 from rpnkit.frameworks import Source
+from rpnkit.garbage import rare_collections
 from rpnkit.report.description import assumptions
 from rpnkit.runtime.formats.sidecar import is_engine
 from rpnkit.runtime.photos import find_photos
@@ -63,6 +61,7 @@ class ExportOptions:
             return to_onnx(source, path, progress=show_phase, **keywords)
 
 
+@rare_collections()
 def export(
     source: SourceLike,
     output: StrPath,
@@ -76,21 +75,8 @@ def export(
         raise InputError(f"{output} is an engine's name. Export to MODEL.onnx, and then run `rpnkit build` on that.")
     for module in ("torch", "torchvision", "onnxscript"):
         require(module, "export", "Exporting")
-    with progress.working("Loading the source"), _long_lived_objects():
+    with progress.working("Loading the source"):
         opened = opening.open(source, proposals_only, progress)
-        import_module("rpnkit.export")
     if assumed := assumptions(exporting.foreseen(opened)):
         progress.say(assumed)
     return exporting.write(opened, output, progress)
-
-
-@contextmanager
-def _long_lived_objects() -> Iterator[None]:
-    """Importing PyTorch makes a million objects that all stay, and Python would search them for cycles many times."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # with the next call, this moves them to the oldest generation without a search
-        gc.unfreeze()
-        gc.enable()

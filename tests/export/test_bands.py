@@ -17,6 +17,7 @@ WEIGHTS = {
     "widen2": (32, 16, 1, 1),
     "narrow": (16, 32, 1, 1),
     "square": (32, 32, 1, 1),
+    "gate": (1, 32, 1, 1),
     "spatial": (16, 16, 3, 3),
 }
 STEM = """
@@ -83,15 +84,19 @@ def test_an_image_is_cut_into_the_tallest_small_bands_that_divide_it(shape, band
     "ending",
     [
         "g = GlobalAveragePool (level_4) context = Conv (g, square) y = Add (level_4, context)",
+        "g = Conv (level_4, gate) p = Conv (level_4, square) sum = Add (g, p) y = Conv (sum, square)",
+        "m = MaxPool <kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1> (level_4) y = Conv (m, square)",
         "y = Conv <pads = [1, 1, 1, 1]> (level_4, square)",
         "y = Conv <strides = [3, 3]> (level_4, square)",
         "y = Conv <strides = [2, 1]> (level_4, square)",
         "twice = Concat <axis = 0> (level_4, level_4) p = Conv (twice, square) q = Conv (p, square) y = Add (p, q)",
     ],
-    ids=["broadcast", "padded", "stride-3", "uneven-strides", "another-batch"],
+    ids=["broadcast", "one-channel", "ceil-mode", "padded", "stride-3", "uneven-strides", "another-batch"],
 )
 def test_what_needs_the_whole_map_gets_it(ending):
-    assert_same_outputs(banded(STEM + ending, ["y"]), STEM + ending, ["y"], (2, 80, 700))
+    model = banded(STEM + ending, ["y"])
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    assert_same_outputs(model, STEM + ending, ["y"], (2, 80, 700))
 
 
 def test_a_block_with_no_bottleneck_is_left_alone():

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from rpnkit.export.pointwise_shapes import PointwiseShapes
+from rpnkit.export.single_trace import capture
 from rpnkit.export.tracing import OPSET, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -76,6 +77,22 @@ def test_one_tensor_may_be_flattened_twice():
     assert_gives_the_same(trace(forward, [EXAMPLE], ["maps"]), forward)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda maps: nn.functional.batch_norm(maps, None, None, training=True),
+        lambda maps: nn.functional.dropout(maps, 1.0, training=True),
+        lambda maps: torch.rsub(maps, 1, alpha=3),
+    ],
+    ids=["own-statistics", "active-dropout", "scaled-subtraction"],
+)
+def test_an_operator_keeps_its_name_where_its_synonym_would_differ(function):
+    module = nn.Module()
+    module.forward = function
+    expected, program = torch.export.export(module, EXAMPLE[:1]), capture(module, EXAMPLE[:1], None)
+    assert [node.target for node in program.graph.nodes] == [node.target for node in expected.graph.nodes]
+
+
 def write_through_a_view(maps):
     copy = maps + 1
     copy[:, :2].relu_()
@@ -95,12 +112,35 @@ def write_through_an_idle_cast(maps):
     return copy
 
 
+def write_after_a_block(maps):
+    with torch.autocast("cpu", enabled=False):
+        copy = maps + 1
+        view = copy[:, :2]
+    return torch.cat([copy.relu_(), view], 1)
+
+
+def write_inside_a_block(maps):
+    copy = maps + 1
+    same = copy.to(torch.float32)
+    with torch.autocast("cpu", enabled=False):
+        same[:, :2].relu_()
+    return copy * 2
+
+
 def write_a_wider_type(maps):
     return (maps + 1).add_(maps.double())
 
 
 @pytest.mark.parametrize(
-    "function", [write_through_a_view, write_under_a_view, write_through_an_idle_cast, write_a_wider_type]
+    "function",
+    [
+        write_through_a_view,
+        write_under_a_view,
+        write_through_an_idle_cast,
+        write_after_a_block,
+        write_inside_a_block,
+        write_a_wider_type,
+    ],
 )
 def test_a_write_in_place_keeps_all_its_effects(function):
     assert_gives_the_same(trace(function, [EXAMPLE], ["maps"]), function)

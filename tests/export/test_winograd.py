@@ -4,17 +4,29 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import torch
 from onnx_ir.passes.common import InlinePass
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.resnet import Bottleneck, ResNet
+from torchvision.ops import FrozenBatchNorm2d
 
+from rpnkit import runtime
+from rpnkit.export import to_onnx
 from rpnkit.export.norms import fold_norms
 from rpnkit.export.upsampling import upsample_channels_last
 from rpnkit.export.winograd import add_winograd_bodies, rewriting
 from rpnkit.export.winograd.transforms import TILES, transforms
 from rpnkit.runtime.formats.bodies import select_bodies, stage_calls
+from support import seeded
+from support.comparing import assert_match, coco_photos, from_runtime
 from support.models import session
+from support.tiny import predict
 
 WIDTH = 128
 SAME = "<pads = [1, 1, 1, 1]>"
+JOIN = "y = Concat <axis = 1> (p, q)"
 # Of outputs with a deviation of 1. A wrong tap, tile or border is off by about 0.3.
 ROUNDING = 2e-4
 WEIGHTS = {
@@ -106,6 +118,8 @@ def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
         (f"a = Conv {SAME} (x, w) m = Mul (a, gain) c = Conv {SAME} (x, w) y = Add (m, c)", 2),
         (f"a = Conv {SAME} (x, w) p = Conv (a, point) q = Conv (a, point2) y = Concat <axis = 1> (p, q)", 1),
         (f"a = Conv {SAME} (x, w) p = Conv (a, point) q = Conv (a, point2) y = Concat <axis = 1> (p, q, a)", 1),
+        (f"y = Conv {SAME} (x, w) p = Conv (y, point) q = Conv (y, point2)", 1),
+        (f"a = Conv {SAME} (x, w) p = Conv (a, point) late = Relu (b12) q = Conv (a, point2, late) {JOIN}", 1),
         ("y = Conv <pads = [1, 1, 1, 1], group = 2> (x, grouped)", 0),
         ("y = Conv <pads = [1, 1, 1, 1], dilations = [2, 2]> (x, w)", 0),
         ("y = Conv <pads = [1, 1, 1, 1], strides = [1, 2]> (x, w)", 0),
@@ -119,6 +133,8 @@ def test_a_head_gives_the_plain_result_on_any_number_of_rows(side):
         "shared",
         "rpn-head",
         "hidden-map-read-too",
+        "hidden-map-returned",
+        "computed-bias",
         "grouped",
         "dilated",
         "strided",
@@ -144,6 +160,31 @@ def test_an_rpn_head_gives_the_plain_result_on_small_and_large_maps():
 @pytest.mark.parametrize(("coordinates", "calls"), [("asymmetric", 2), ("half_pixel", 1)])
 def test_an_fpn_s_top_down_path_gives_the_plain_result_on_even_and_odd_sides(coordinates, calls):
     assert_same_outputs(TOP_DOWN % coordinates, [(2, 26, 31), (1, 1, 1), (3, 7, 4)], calls)
+
+
+def test_a_resize_that_is_not_of_maps_is_left_alone():
+    nodes = f"""line = ReduceMean <keepdims = 0> (x, first) sizes = Shape <start = 1> (x)
+        up = Resize <mode = "nearest", nearest_mode = "floor", coordinate_transformation_mode = "asymmetric">
+            (line, , , sizes)
+        total = Add (x, up) y = Conv {SAME} (total, w, b)"""
+    assert_same_outputs("first = Constant <value_ints = [0]> () " + nodes, [(2, 26, 31)], calls=1)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cpu_bodies_only")
+def test_a_resnet_with_an_fpn_gets_every_rewrite_and_keeps_its_boxes(tmp_path):
+    torch.manual_seed(0)
+    channels = {"in_channels_list": [256, 512], "out_channels": WIDTH}
+    resnet = ResNet(Bottleneck, [1, 1, 1, 1], norm_layer=FrozenBatchNorm2d)
+    backbone = BackboneWithFPN(resnet, {"layer1": "0", "layer2": "1"}, **channels)
+    anchors = AnchorGenerator(((32,), (64,), (128,)), ((0.5, 1.0, 2.0),) * 3)
+    model = seeded.spread(FasterRCNN(backbone, 4, 256, 448, rpn_anchor_generator=anchors).eval())
+    to_onnx(model, path := tmp_path / "model.onnx")
+    called = {node.op_type for node in onnx.load(path).graph.node}
+    assert called >= {"Bands_cut", "Bands_join", "Convolution_0", "Upsample_nearest"}
+    with runtime.load(path) as exported:
+        photos = coco_photos()[:2]
+        assert_match([from_runtime(found) for found in exported.detect(photos)], predict(model, photos), pixels=0.05)
 
 
 @pytest.mark.parametrize("nodes", [RPN_HEAD, TOP_DOWN % "asymmetric"], ids=["rpn-head", "top-down"])

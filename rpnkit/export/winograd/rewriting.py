@@ -31,7 +31,7 @@ def add_winograd_bodies(model: ir.Model) -> None:
     names, types and layout.
     """
     graph = model.graph
-    strides = _strides(graph)
+    strides = _likely_strides(graph)
     by_weights: dict[ir.Value | None, list[ir.Node]] = defaultdict(list)
     for node in filter(_pays, graph):
         by_weights[node.inputs[1]].append(node)
@@ -85,7 +85,7 @@ def _choose_tile(nodes: Sequence[ir.Node], strides: dict[ir.Value, int]) -> int:
     return max(TILES) if is_wide and finest <= _COARSEST_STRIDE_FOR_LARGE_TILES else min(TILES)
 
 
-def _strides(graph: ir.Graph) -> dict[ir.Value, int]:
+def _likely_strides(graph: ir.Graph) -> dict[ir.Value, int]:
     """How many of the image's pixels a step in each map spans. This only tunes: any tile is right on any map."""
     strides = {graph.inputs[0]: 1}
     for node in graph:

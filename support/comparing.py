@@ -43,6 +43,18 @@ def coco_photos():
     return [np.array(Image.open(path).convert("RGB")) for path in sorted(shared("coco/images").glob("*.jpg"))]
 
 
+def portrait():
+    """A real photo that needs no test data, since it comes with matplotlib."""
+    from matplotlib.cbook import get_sample_data
+
+    return Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))
+
+
+def portraits():
+    """It cut to 240x320, and shrunk to 333x250."""
+    return [np.array(view) for view in (portrait().crop((100, 100, 420, 340)), portrait().resize((250, 333)))]
+
+
 def resized(index, height, width):
     return np.array(Image.fromarray(coco_photos()[index]).resize((width, height)))
 

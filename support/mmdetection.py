@@ -4,7 +4,6 @@ import warnings
 from functools import cache
 from pathlib import Path
 
-import matplotlib.cbook
 import mmdet
 import numpy as np
 import torch
@@ -13,10 +12,9 @@ from mmdet.models.backbones import ResNet
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
-from PIL import Image
 
 from support import seeded
-from support.comparing import found
+from support.comparing import found, portrait
 
 ZOO = Path(mmdet.__file__).parent / ".mim/configs"
 WIDTH = 16
@@ -29,8 +27,8 @@ ResNet.arch_settings[_SHALLOW] = (Bottleneck, (1, 1, 1, 1))
 
 @cache
 def photos():
-    """Three shapes of one real photo, which comes with matplotlib."""
-    picture = Image.open(matplotlib.cbook.get_sample_data("grace_hopper.jpg"))
+    """Three shapes of one real photo."""
+    picture = portrait()
     return [np.array(view) for view in (picture, picture.crop((0, 90, 509, 401)), picture.resize((131, 97)))]
 
 

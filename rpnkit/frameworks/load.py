@@ -188,4 +188,6 @@ def _with_checkpoint(source: Source, checkpoint: Checkpoint | None) -> Source:
         return source
     others = " or ".join(f"--weights-key {key}" for key in checkpoint.other_keys)
     note = f"Took the weights under {checkpoint.key!r} in {name}. For another set, give {others}."
+    if checkpoint.has_swapped_average:
+        note += " As mmengine saves them, state_dict is the moving average, and ema_state_dict the raw weights."
     return replace(source, notes=(*source.notes, note))

@@ -35,6 +35,7 @@ class Canvas(Record):
 class PreprocessSpec(Record):
     """From a photo to the network's input: resized, `(pixel * pixel_scale - mean) / std`, and padded."""
 
+    upright: bool = True  # a file is turned as its EXIF tag says
     resize: Resize
     size_rule: SizeRule | None = None  # None is the rule of the framework that resizes in that way
     min_size: Annotated[Integer, Field(ge=0, le=limits.MAX_SIDE)]  # the shorter side; 0 leaves the photo's size

@@ -12,12 +12,10 @@ from detectron2.data.transforms import AugInput
 from detectron2.engine import DefaultPredictor
 from detectron2.layers import ModulatedDeformConv
 from detectron2.modeling import build_model
-from matplotlib.cbook import get_sample_data
-from PIL import Image
 from torch.nn.functional import conv2d, grid_sample
 
 from support import seeded
-from support.comparing import assert_match, found, from_runtime
+from support.comparing import assert_match, found, from_runtime, portrait
 from support.seeded_detectron2 import spread
 
 BASE = """
@@ -104,7 +102,7 @@ model.backbone = L(transformers.FixedSizeViT)(side=256)
 @cache
 def photos():
     """A real photo upright, cut wide, and tiny."""
-    real = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))
+    real = portrait()
     return [np.array(photo) for photo in (real, real.crop((0, 90, 511, 333)), real.resize((61, 97)))]
 
 

@@ -131,6 +131,13 @@ def test_a_lazy_config_may_resize_to_one_size(lazy):
     config = extended(lazy[0], resize)
     ours = through_the_reference(load_source(config, lazy[1]), photos()[0])
     assert_match([ours], predict(predictor(config, lazy[1]), photos()[:1]), 1, pixels=0.05)
+    with pytest.raises(InputError, match="MIN_SIZE_TEST would do nothing"):
+        load_source(config, lazy[1], {"INPUT.MIN_SIZE_TEST": 400})
+
+
+def test_of_several_test_sets_the_first_gives_the_resize(lazy):
+    config = extended(lazy[0], "dataloader.test = [dataloader.test, dataloader.test]")
+    assert load_source(config, lazy[1]).spec.preprocess == load_source(*lazy).spec.preprocess
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,13 @@ from rpnkit.export.networks import as_source
 from rpnkit.frameworks import load_source
 from support import field_models, seeded
 from support.cases import small_spec
-from support.comparing import assert_match, from_runtime, through_the_reference
+from support.comparing import assert_match, from_runtime, portraits, through_the_reference
 from support.field_models import detector, stem
 from support.tiny import predict
 
 pytestmark = pytest.mark.usefixtures("cpu_bodies_only")
 
-PHOTOS = [seeded.photo(240, 320), seeded.photo(333, 250, seed=1)]
+PHOTOS = portraits()
 THIN = seeded.photo(40, 640)
 
 

@@ -12,8 +12,8 @@ from rpnkit.export.deformable import replace_deformable_convolutions
 from rpnkit.export.precision import narrow_networks
 from rpnkit.export.tracing import trace
 from rpnkit.spec import DOMAIN
-from support import field_models, seeded
-from support.comparing import assert_match, from_runtime
+from support import field_models
+from support.comparing import assert_match, from_runtime, portraits
 from support.models import session
 from support.tiny import predict
 from tests.plugins.test_build import check_builds, rtx  # noqa: F401
@@ -63,7 +63,7 @@ def test_both_versions_give_torchvisions_values_at_any_size(traced, precision, t
 
 @pytest.mark.slow
 def test_a_deformable_detector_gives_torchvisions_boxes(tmp_path):
-    model, photos = field_models.deformable(), seeded.photos(2)
+    model, photos = field_models.deformable(), portraits()
     to_onnx(model, tmp_path / "model.onnx", target="cuda")
     with runtime.load(tmp_path / "model.onnx") as exported:
         assert_match([from_runtime(found) for found in exported.detect(photos)], predict(model, photos), pixels=0.05)

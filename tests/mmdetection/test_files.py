@@ -1,17 +1,27 @@
 """Configs and checkpoints as mmdetection's own tools write them."""
 
 import re
+from copy import deepcopy
+from types import SimpleNamespace
 
+import cv2
+import numpy as np
 import pytest
 import torch
+from mmcv.transforms import Compose
+from mmengine.hooks import EMAHook
+from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
+from PIL import ExifTags, Image
 
+from rpnkit import runtime
 from rpnkit.errors import InputError, RequirementError
 from rpnkit.frameworks import load_source
+from rpnkit.runtime.photos import read_photo
 from support.comparing import through_the_reference
 from support.mmdetection import ZOO, narrowed, photos, predict, save, seeded_model
 from support.seeded import CLASSES
-from tests.mmdetection.families import CASCADE, FASTER, assert_same, model_of
+from tests.mmdetection.families import CASCADE, FASTER, MASK, assert_same, model_of
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +74,90 @@ def test_class_names_come_from_the_config_where_the_checkpoint_has_none(files, t
     assert load_source(config, files[1]).spec.class_names == CLASSES
 
 
+def test_class_names_may_be_in_a_file_that_the_config_names(files, tmp_path):
+    (names := tmp_path / "names.txt").write_text("\n".join(CLASSES) + "\n")
+    text = f"test_dataloader = dict(dataset=dict(metainfo=dict(classes={str(names)!r})))"
+    assert load_source(inheriting(files[0], tmp_path, text), files[1]).spec.class_names == CLASSES
+
+
+def test_a_mask_head_may_keep_the_zoos_class_count(tmp_path):
+    config = narrowed(MASK)
+    config.model.roi_head.mask_head.num_classes = 80
+    source = load_source(*save(model := seeded_model(config), tmp_path))
+    assert_same([through_the_reference(source, photos()[1])], predict(model, photos()[1:2]))
+
+
+def test_the_ema_hooks_average_is_taken_and_named(files, tmp_path):
+    average, hook = model_of("faster"), EMAHook()
+    hook.before_run(runner := SimpleNamespace(model=deepcopy(average)))
+    runner.model.roi_head.bbox_head.fc_cls.bias.data += 1  # training moves on
+    saved = {"meta": {}, "state_dict": deepcopy(runner.model.state_dict())}
+    hook.before_save_checkpoint(runner, saved)
+    torch.save(saved, tmp_path / "ema.pth")
+    for key, model in ((None, average), ("ema_state_dict", runner.model)):
+        source = load_source(files[0], tmp_path / "ema.pth", weights_key=key)
+        torch.testing.assert_close(source.original.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert "state_dict is the moving average, and ema_state_dict the raw weights" in source.notes[0]
+
+
+@pytest.mark.parametrize("stage", ["rpn", "rcnn"])
+@pytest.mark.parametrize("nms", ["type='soft_nms', iou_threshold=0.4, min_score=0.05", "type='nms', iou_thr=0.4"])
+def test_the_advice_for_soft_nms_applies_and_an_older_key_is_read(tmp_path, stage, nms):
+    config = inheriting(
+        ZOO / FASTER, tmp_path, f"model = dict(test_cfg=dict({stage}=dict(nms=dict(_delete_=True, {nms}))))"
+    )
+    overrides = {f"model.test_cfg.{stage}.nms.type": "nms"}
+    spec = load_source(config, overrides=overrides, random_weights=True).spec
+    assert (spec.proposals if stage == "rpn" else spec.detections).nms_thresh == 0.4
+    if stage == "rpn":
+        assert load_source(config, overrides=overrides).spec.proposals == spec.proposals
+
+
+def write_photo(path):
+    """The kind of file that its name says."""
+    colour, turned = photos()[1], Image.Exif()
+    grey, turned[ExifTags.Base.Orientation] = colour[..., 1], 6
+    if path.stem in ("16-bit", "float"):
+        cv2.imwrite(str(path), grey.astype(np.uint16) * 256 + 17 if path.stem == "16-bit" else grey / np.float32(7))
+    else:
+        pixels = {"colour": colour, "grey": grey, "four": np.dstack([colour, grey[::-1]])}[path.stem]
+        Image.fromarray(pixels).save(path, exif=turned)
+
+
+@pytest.mark.parametrize(
+    ("colour_type", "channels", "name"),
+    [
+        ("color", 3, "colour.jpg"),
+        ("color_ignore_orientation", 3, "colour.jpg"),
+        ("unchanged", 3, "colour.jpg"),
+        ("grayscale", 1, "grey.jpg"),
+        ("grayscale_ignore_orientation", 1, "grey.jpg"),
+        ("unchanged", 1, "16-bit.png"),
+        ("unchanged", 1, "float.tif"),
+        ("unchanged", 4, "four.png"),
+    ],
+)
+def test_a_file_reaches_the_network_as_mmdetections_loader_gives_it(files, tmp_path, colour_type, channels, name):
+    write_photo(path := tmp_path / name)
+    init_default_scope("mmdet")
+    overrides = {
+        "test_dataloader.dataset.pipeline.0.type": "LoadImageFromFile",
+        "test_dataloader.dataset.pipeline.0.color_type": colour_type,
+        "test_dataloader.dataset.pipeline.0.to_float32": name.startswith("16-bit"),
+        "model.backbone.in_channels": channels,
+        "model.data_preprocessor": {"type": "DetDataPreprocessor", "mean": [100], "std": [50], "pad_size_divisor": 32},
+    }
+    source = load_source(files[0], overrides=overrides, random_weights=True)
+    model = source.original.model
+    steps = [step for step in model.cfg.test_dataloader.dataset.pipeline if step.type != "LoadAnnotations"]
+    loaded = Compose(steps)({"img_path": str(path), "img_id": 0})
+    expected = model.data_preprocessor({key: [value] for key, value in loaded.items()}, False)["inputs"].numpy()
+    (batch,) = runtime.preprocess(source.spec, [read_photo(path, spec=source.spec)])
+    # Floats are resized at torch's coordinates, which differ from OpenCV's in their last bits.
+    a_hundredth_of_a_level = np.ptp(expected) / 255 / 100
+    np.testing.assert_allclose(batch.inputs["images"], expected, rtol=0, atol=a_hundredth_of_a_level, strict=True)
+
+
 def test_a_config_of_the_zoo_is_built_with_no_download(monkeypatch):
     monkeypatch.setattr("mmengine.runner.checkpoint.load_url", lambda *_, **__: pytest.fail("It downloads."))
     spec = load_source(ZOO / CASCADE, random_weights=True).spec
@@ -93,6 +187,8 @@ def test_set_takes_the_configs_own_keys(files):
         ("model.test_cfg.rcnn.score_th", "score_thr"),
         ("model.backbone.dept", "cannot build"),
         ("test_pipeline.1.scale", "test_dataloader"),  # the config's own copy of it, which nothing reads
+        ("test_dataloader.dataset.scale", "Unknown key"),
+        ("model.roi_head.test_cfg", "from model.test_cfg"),
         ("scale", "two whole numbers"),
     ],
 )
@@ -112,6 +208,7 @@ def test_a_module_that_the_config_imports_is_named_when_it_is_missing(files, tmp
     [
         "val_dataloader = dict(_delete_=True, dataset=dict(pipeline=test_pipeline))",
         "val_dataloader = None",
+        "test_dataloader = [dict(dataset=dict(pipeline=test_pipeline))] * 2",
     ],
 )
 def test_a_config_with_no_test_set_still_gives_its_own_resize(files, tmp_path, text):

@@ -216,8 +216,8 @@ def _scorable(
         height, width = result.photo_size
         if (image.height or height, image.width or width) != (height, width):
             raise InputError(
-                f"{image.file_name} is {height}x{width} (height x width, upright by its EXIF tag), but the annotations "
-                f"say {image.height}x{image.width}. They were made on a resized or unrotated copy: use that one."
+                f"{image.file_name} is {height}x{width} (height x width, as the model reads it), but the annotations "
+                f"say {image.height}x{image.width}. They were made on a resized or rotated copy: use that one."
             )
         rows = (row | {"category_id": ids[row["category_id"]]} for row in result.rows)
         yield result.photo_size, [row for row in rows if row["category_id"] is not None]

@@ -82,7 +82,8 @@ def drop_verdict(drops: Sequence[Drop], against: str, photos: int, max_drop: flo
         return f"{too_few} whether accuracy held against {against}: {'; '.join(unclear)} ({limit})."
     held = f"Accuracy held against {against} ({limit})."
     if all(drop.before <= max_drop for drop in drops):
-        return f"{held} That proves nothing, as {against} scores no more than that. Check the weights and the classes."
+        advice = "Check the limit, the weights and the classes."
+        return f"{held} That proves nothing, as {against} scores no more than that. {advice}"
     if photos < FEWEST_PHOTOS:
         return f"{held} {too_few} whether it holds on others."
     if (noise := max((drop.noise for drop in drops), default=0)) > max_drop:

@@ -31,6 +31,8 @@ def from_lazy(
     """The model with seeded random weights, and those of its input settings that the file or `overrides` state."""
     config = load_lazy(path)
     try:
+        if isinstance(loaders := OmegaConf.select(config, "dataloader.test"), ListConfig):  # several test sets
+            config.dataloader.test = loaders[0]
         for key, value in overrides.items():
             if key not in KEYS:
                 _set(config, key, value)
@@ -42,6 +44,8 @@ def from_lazy(
         inputs = _input_settings(path, OmegaConf.select(config, _MAPPER))
     except OmegaConfBaseException as error:
         raise InputError(f"{path} has a value that cannot be worked out ({describe_error(error)}).") from error
+    if FIXED_SIZE in inputs and (sizes := [key for key in (MIN_SIZE, MAX_SIZE) if key in overrides]):
+        raise InputError(f"--set {sizes[0]} would do nothing, as {path} resizes to one size. Change that Resize.")
     model = seeded_build(path, lambda: instantiate(config.model))
     return model, inputs | {key: value for key, value in overrides.items() if key in KEYS}
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rpnkit.errors import InputError
 from rpnkit.files import StrPath
 from rpnkit.frameworks.loading.unpickling import RESAVE, Foreign, read_content
-from rpnkit.frameworks.loading.weight_sets import choose_set, find_sets, sections, without_wrappers
+from rpnkit.frameworks.loading.weight_sets import choose_set, find_sets, is_average, sections, without_wrappers
 
 CLASS_SCORES = "roi_heads.box_predictor.cls_score.weight"  # in torchvision and detectron2 alike
 _DERIVED = "proposal_generator.anchor_generator.cell_anchors"  # older releases of detectron2 saved these
@@ -36,6 +36,12 @@ class Checkpoint:
             while block := file.read(1 << 20):
                 digest.update(block)
         return digest.hexdigest()
+
+    @property
+    def has_swapped_average(self) -> bool:
+        """mmengine's EMAHook, which counts its `steps`, saves the average as the weights, and the reverse."""
+        section = self.beside.get("ema_state_dict")
+        return isinstance(section, Mapping) and "steps" in section and "meta" in self.beside
 
     def num_labels(self) -> int:
         """The number of classes, the background included."""
@@ -93,7 +99,10 @@ def read_checkpoint(path: StrPath, key: str | None = None, wanted: Collection[st
         key = choose_set(list(sets), key)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    tensors = {name: _tensor(value) for name, value in sets.pop(key).items()}
+    # An average is often of the trained parameters alone. The buffers and frozen layers are then the model's.
+    plain = [weights for name, weights in sets.items() if not is_average(name)]
+    unaveraged = plain[0] if is_average(key) and len(plain) == 1 else {}
+    tensors = {name: _tensor(value) for name, value in (unaveraged | sets.pop(key)).items()}
     return Checkpoint(path, tensors, key if sets else None, tuple(sets), content if isinstance(content, dict) else {})
 
 

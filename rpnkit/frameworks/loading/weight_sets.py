@@ -18,7 +18,8 @@ _INNER_WRAPPERS = re.compile(r"\b(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_w
 _OUTER_WRAPPERS = re.compile(r"(?:(?:module|model)\.)*")
 # What stands before the RPN head's name, in any of the frameworks, belongs to a wrapper.
 _BEFORE_THE_RPN = re.compile(r"((?:[^.]+\.)*?)(?:rpn\.head|rpn_head|proposal_generator)\.")
-_AVERAGED = re.compile(r"(?<![a-z])(?:ema|swa|avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # of model_ema, modelEMA or EMAModel
+_AVERAGED = {"ema", "swa", "avg", "average", "averaged", "shadow"}
 _TOP = "top"  # the name of weights that nothing wraps
 
 
@@ -75,13 +76,17 @@ def find_sets(content: Any, wanted: Collection[str] = ()) -> dict[str, Weights]:
 def choose_set(keys: Sequence[str], asked: str | None) -> str:
     """By default the first that is no running average. `asked` may be any part of a key that tells it from the rest."""
     if asked is None:
-        return next((key for key in keys if not _AVERAGED.search(key)), keys[0])
+        return next((key for key in keys if not is_average(key)), keys[0])
     matches = [key for key in keys if key == asked] or [key for key in keys if f".{asked}." in f".{key}."]
     if len(matches) > 1:
         raise InputError(f"--weights-key {asked} could mean {' or '.join(matches)}. Give one of those.")
     if not matches:
         raise InputError(unknown_name("--weights-key", asked, keys))
     return matches[0]
+
+
+def is_average(key: str) -> bool:
+    return any(word.lower() in _AVERAGED for word in _WORDS.findall(key))
 
 
 def _weights_in(section: Mapping[Any, Any]) -> Weights:

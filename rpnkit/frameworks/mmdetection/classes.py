@@ -1,6 +1,7 @@
 """The class names that mmdetection keeps beside a model."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from mmdet.registry import DATASETS
@@ -18,7 +19,8 @@ def dataset_meta(saved: Any) -> dict[str, Any]:
 def class_names(model: Any, count: int) -> tuple[str, ...] | None:
     """The first list that has `count` names: the checkpoint's, the config's, or that of its kind of dataset."""
     for names in _candidates(model):
-        names = [names] if isinstance(names, str) else names  # as ("balloon") is, without its comma
+        if isinstance(names, str):  # a file of names, or ("balloon") without its comma
+            names = Path(names).read_text("utf-8-sig").splitlines() if Path(names).is_file() else [names]
         if isinstance(names, list | tuple) and len(names) == count:
             return tuple(map(str, names))
     return None

@@ -1,7 +1,7 @@
 """Building an mmdetection model from its config. `init_weights` is never called, so nothing is downloaded."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,20 @@ from mmdet.registry import MODELS
 from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from mmengine.utils import get_object_from_string, import_modules_from_strings
-from torch import nn
+from torch import Tensor, nn
 
 from rpnkit.errors import InputError, RequirementError, unknown_name
 from rpnkit.frameworks.live.refusals import describe_error, refuse
 from rpnkit.frameworks.loading.checkpoints import Checkpoint
 from rpnkit.frameworks.mmdetection.architectures import require_two_stage
 from rpnkit.spec import limits
+from rpnkit.spec.configs.mmdetection import SOFT_NMS_KEYS
 from rpnkit.spec.configs.python_files import load_python
 
 _INFERENCE = ("model.", "test_dataloader.")
+_REPLACED = ("model.rpn_head.test_cfg", "model.roi_head.test_cfg")
 _CLASS_SCORES = ("roi_head.bbox_head.fc_cls.weight", "roi_head.bbox_head.0.fc_cls.weight")
+_MASK_LOGITS = ("roi_head.mask_head.conv_logits.weight", "roi_head.mask_head.0.conv_logits.weight")
 _OWN_PARTS = "If it has parts of your own, name their module in the config's custom_imports."
 
 
@@ -48,14 +51,23 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
             f"With weights, --set takes scale, or a key under {' or '.join(_INFERENCE)}, such as "
             f"model.test_cfg.rcnn.score_thr, and not {key!r:.80}."
         )
+    if key.startswith(_REPLACED):
+        raise InputError(f"--set {key:.120} would do nothing: the heads take their settings from model.test_cfg.")
     section: Any = data
     *path, last = key.split(".")
     for name in path:
         section = section[_place(section, name, key)]
-    # A constructor refuses a key that it does not know, but nothing would notice one in test_cfg.
-    may_be_new = isinstance(section, dict) and "type" in section
-    place = last if may_be_new else _place(section, last, key)
+    place = last if _is_read_if_new(section, path, last) else _place(section, last, key)
     section[place] = tuple(value) if last == "scale" and isinstance(value, list) else value
+    if path[-1] == "nms" and (last, value) == ("type", "nms"):
+        for name in SOFT_NMS_KEYS:
+            section.pop(name, None)
+
+
+def _is_read_if_new(section: Any, path: Sequence[str], name: str) -> bool:
+    """A constructor refuses a key that it does not know, but test_cfg has none, and no dataset is built."""
+    is_read = path[0] == "model" or "pipeline" in path or name in ("pipeline", "metainfo")
+    return is_read and isinstance(section, dict) and "type" in section
 
 
 def _place(section: Any, name: str, key: str) -> str | int:
@@ -83,17 +95,28 @@ def _runnable(value: Any, key: str = "") -> Any:
 
 def adopt_class_count(config: Config, checkpoint: Checkpoint) -> None:
     """People set the class count with the trainer's --cfg-options, and deploy with the zoo's config file."""
-    scores = next((checkpoint.tensors[key] for key in _CLASS_SCORES if key in checkpoint.tensors), None)
+    scores = _first_of(_CLASS_SCORES, checkpoint)
     if scores is None or scores.ndim != 2 or not 2 <= len(scores) <= limits.MAX_CLASSES + 1:
         return
-    heads = []
-    for name in ("bbox_head", "mask_head"):
-        stages = (config.model.get("roi_head") or {}).get(name) or []
-        heads += stages if isinstance(stages, list) else [stages]
+    box_heads, mask_heads = (_stages(config, name) for name in ("bbox_head", "mask_head"))
     # Seesaw's loss, which keeps a count of its own, has two scores beside the classes'.
-    if not any("num_classes" in head.get("loss_cls", {}) for head in heads):
-        for head in heads:
-            head["num_classes"] = len(scores) - 1
+    if any("num_classes" in head.get("loss_cls", {}) for head in box_heads):
+        return
+    for head in box_heads:
+        head["num_classes"] = len(scores) - 1
+    # A mask head may have more: people often leave it at the zoo's 80.
+    masks = _first_of(_MASK_LOGITS, checkpoint)
+    for head in mask_heads:
+        head["num_classes"] = max(len(scores) - 1, len(masks) if masks is not None and masks.ndim == 4 else 0)
+
+
+def _first_of(keys: Sequence[str], checkpoint: Checkpoint) -> Tensor | None:
+    return next((checkpoint.tensors[key] for key in keys if key in checkpoint.tensors), None)
+
+
+def _stages(config: Config, name: str) -> list[Any]:
+    stages = (config.model.get("roi_head") or {}).get(name) or []
+    return stages if isinstance(stages, list) else [stages]
 
 
 def build(path: str, config: Config, proposals_only: bool) -> nn.Module:

@@ -53,6 +53,7 @@ class Pipeline:
         channels = _channels(colour_type, backbone)
         return PreprocessSpec.from_dict(
             {
+                "upright": colour_type in ("color", "grayscale"),
                 **self._resizing(),
                 "canvas": self._canvas(is_rgb, channels),
                 "channels": channels,
@@ -99,6 +100,8 @@ class Pipeline:
 def dataset_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The test set's section, or else the validation set's, from inside any that repeat or join sets."""
     loader = config.get("test_dataloader") or config.get("val_dataloader") or {}
+    if isinstance(loader, list | tuple):  # several test sets
+        loader = loader[0]
     dataset = loader.get("dataset") or {"pipeline": config.get("test_pipeline")}
     while "pipeline" not in dataset and (
         inner := dataset.get("dataset") or next(iter(dataset.get("datasets", ())), None)

@@ -9,7 +9,7 @@ from rpnkit.errors import InputError
 from rpnkit.frameworks.live.refusals import PROPOSALS_ROUTE, refuse, shortest_decimals, square_side
 from rpnkit.frameworks.mmdetection.parts import rpn_name, stages
 from rpnkit.spec import DetectionSpec, ProposalSpec, RefineSpec, RoiAlignSpec, ScoreSpec, Step, standard_steps
-from rpnkit.spec.configs.mmdetection import require_plain_nms, translate
+from rpnkit.spec.configs.mmdetection import iou_threshold_key, require_plain_nms, translate
 from rpnkit.spec.configs.settings import REQUIRED, Settings
 
 _DIALECT = "mmdetection"
@@ -94,7 +94,8 @@ def _detections(head: Mapping[str, Any], settings: Settings) -> DetectionSpec:
     if isinstance(most, int) and most <= 0:
         refuse("an unlimited number of detections", f"Outputs have a fixed size: set {_RCNN_TEST}.max_per_img.")
     thresholds = settings.copy(
-        score_thresh=(f"{_RCNN_TEST}.score_thr", REQUIRED), nms_thresh=(f"{_RCNN_TEST}.nms.iou_threshold", REQUIRED)
+        score_thresh=(f"{_RCNN_TEST}.score_thr", REQUIRED),
+        nms_thresh=(iou_threshold_key(settings, f"{_RCNN_TEST}.nms"), REQUIRED),
     )
     settings.check_unread({f"{_RCNN_TEST}.nms.": "split_thr"}, closed=[f"{_RCNN_TEST}.nms."])
     return DetectionSpec.from_dict({**head, **thresholds, "max_detections": most})

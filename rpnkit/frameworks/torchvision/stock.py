@@ -15,6 +15,7 @@ from rpnkit.frameworks.torchvision.settings import change_settings
 from rpnkit.spec import limits
 
 _KEYPOINT_SCORES = "roi_heads.keypoint_predictor.kps_score_lowres.bias"
+_MASK_LOGITS = "roi_heads.mask_predictor.mask_fcn_logits"
 
 
 def require_stock_name(name: str) -> None:
@@ -42,6 +43,7 @@ def build_stock(name: str, checkpoint: Checkpoint | None, overrides: Mapping[str
         change_settings(model, overrides)
         if checkpoint:
             _fit_stem_to_channels(model, checkpoint)
+            _fit_mask_predictor(model, checkpoint)
         _fit_head_to_anchors(model.rpn, checkpoint)
     if checkpoint:
         checkpoint.load_into(model)
@@ -66,6 +68,16 @@ def _fit_stem_to_channels(model: Any, checkpoint: Checkpoint) -> None:
             "Give those of the training, with --set image_mean=[...] and --set image_std=[...]."
         )
     stem.in_channels, stem.weight = channels, nn.Parameter(torch.zeros(stem.out_channels, channels, *stem.kernel_size))
+
+
+def _fit_mask_predictor(model: Any, checkpoint: Checkpoint) -> None:
+    """People often replace only the box predictor, and leave this one with COCO's 91 labels."""
+    trained = checkpoint.tensors.get(f"{_MASK_LOGITS}.bias")
+    if trained is None or not model.roi_heads.has_mask():
+        return
+    layer = model.get_submodule(_MASK_LOGITS)
+    if layer.out_channels < trained.numel() <= limits.MAX_CLASSES + 1:
+        model.set_submodule(_MASK_LOGITS, nn.Conv2d(layer.in_channels, trained.numel(), 1))
 
 
 def _fit_head_to_anchors(rpn: Any, checkpoint: Checkpoint | None) -> None:

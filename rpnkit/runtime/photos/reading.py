@@ -49,7 +49,8 @@ def read_photo(
     Args:
         bit_depth: how many bits of a 16-bit photo are used. None is what the file states.
         name: what to call an open file in a message.
-        spec: read it as this model takes it instead: with its channels, and as floats where it uses over 8 bits.
+        spec: read it as this model takes it instead: with its channels, as floats where it uses over 8 bits, and not
+            turned if its config says so.
     """
     depth.check_bit_depth(bit_depth)
     shown = source if isinstance(source, str | os.PathLike) else name or "the photo"
@@ -77,6 +78,7 @@ def open_photo(path: StrPath) -> BinaryIO:
 
 def _decode(file: BinaryIO, bit_depth: int | None, spec: ModelSpec | None) -> Pixels:
     channels = spec.preprocess.channels if spec and spec.preprocess else 3
+    upright = spec.preprocess.upright if spec and spec.preprocess else True
     try:
         image = _open(file)
     except Image.UnidentifiedImageError:
@@ -91,18 +93,18 @@ def _decode(file: BinaryIO, bit_depth: int | None, spec: ModelSpec | None) -> Pi
         if image.format == "TIFF" and (lacks_bands or (is_deep and depth.has_separate_planes(image))):
             return _for_model(bands.read_bands(file, channels), bit_depth, spec)
         if not is_deep:
-            return _from_eight_bits(image, channels)
+            return _from_eight_bits(image, channels, upright)
         samples = depth.deep_samples(image, file)
         pixels = _for_model(replace(samples, values=_with_channels(samples.values, channels)), bit_depth, spec)
-        if (turn := _turn(image)) is not None:
+        if upright and (turn := _turn(image)) is not None:
             planes = [Image.fromarray(plane).transpose(turn) for plane in pixels.transpose(2, 0, 1)]
             pixels = np.dstack([np.asarray(plane) for plane in planes])
         return pixels if pixels.shape[2] == channels else pixels.repeat(channels, axis=2)
 
 
-def _from_eight_bits(image: Image.Image, channels: int) -> Pixels:
+def _from_eight_bits(image: Image.Image, channels: int, upright: bool) -> Pixels:
     image.load()
-    if (turn := _turn(image)) is not None:
+    if upright and (turn := _turn(image)) is not None:
         image = image.transpose(turn)
     image.info.pop("transparency", None)
     if (mode := _MODES.get(channels, image.mode)) != image.mode:

@@ -7,6 +7,7 @@ from rpnkit.spec.configs.settings import REQUIRED, Settings, shown
 from rpnkit.spec.limits import MAX_ANCHORS_PER_CELL
 
 MARKERS = "model"
+SOFT_NMS_KEYS = ("method", "min_score", "sigma")  # which `--set ...type=nms` leaves behind
 
 
 def translate(settings: Settings, dialect: str) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
         box_means=(f"{coder}.target_means", [0.0] * 4),
         post_nms_top_n=(f"{test}.max_per_img", REQUIRED),
         fpn_post_nms_top_n=(f"{test}.max_per_img", REQUIRED),
-        nms_thresh=(f"{test}.nms.iou_threshold", REQUIRED),
+        nms_thresh=(iou_threshold_key(settings, f"{test}.nms"), REQUIRED),
     )
     fields["box_weights"] = [1 / std for std in settings.numbers(f"{coder}.target_stds", [1.0] * 4)]
     fields |= _anchors(settings, generator)
@@ -38,6 +39,7 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
         f"{generator}.": "use_box_type _scope_ octave_base_scale scales_per_octave base_sizes",
         f"{coder}.": "use_box_type _scope_ ctr_clamp",
         f"{test}.": "score_thr nms.split_thr",  # RPNHead never reads the first; the second changes only speed
+        f"{test}.nms.": " ".join(SOFT_NMS_KEYS),
     }
     settings.check_unread(harmless, closed=harmless)
     return fields | {"dialect": dialect}
@@ -54,6 +56,11 @@ def require_plain_nms(settings: Settings, section: str) -> None:
     for key, default in (("class_agnostic", False), ("offset", 0), ("score_threshold", 0)):
         settings.insist(f"{section}.{key}", default, otherwise="only ordinary NMS in each level or class is supported")
     settings.insist(f"{section}.max_num", -1, otherwise="use max_per_img")
+
+
+def iou_threshold_key(settings: Settings, section: str) -> str:
+    """mmcv still takes its older name."""
+    return f"{section}.iou_thr" if settings.has(f"{section}.iou_thr") else f"{section}.iou_threshold"
 
 
 def _last_name(kind: Any) -> str:

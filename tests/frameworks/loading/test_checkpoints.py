@@ -143,6 +143,7 @@ def test_a_torchscript_program_is_not_loaded(tmp_path):
         (lambda plain, ema: {"model_ema": prefixed("module.", ema), "model": plain}, "model", "model_ema"),
         (lambda plain, ema: {"state_dict": prefixed("ema.", ema) | prefixed("net.", plain)}, "state_dict.net", "ema"),
         (lambda plain, ema: plain | prefixed("ema.", ema), "top", "ema"),
+        (lambda plain, ema: {"EMAModel": ema, "modelEMA": dict(ema), "schema": plain}, "schema", "modelEMA"),
     ],
 )
 def test_of_several_sets_the_plain_one_is_taken_unless_another_is_asked_for(wrap, default, asked, tmp_path):
@@ -154,6 +155,12 @@ def test_of_several_sets_the_plain_one_is_taken_unless_another_is_asked_for(wrap
             torch.testing.assert_close(read_checkpoint(path, key, wanted).tensors, state, rtol=0, atol=0)
     with pytest.raises(InputError, match=f"Unknown --weights-key 'best'. Choose from: .*{asked}"):
         read_checkpoint(path, "best")
+
+
+def test_an_average_of_the_parameters_alone_gets_the_models_buffers(tmp_path):
+    plain, ema = tiny().state_dict() | {"norm.running_mean": torch.ones(3)}, tiny(seed=1).state_dict()
+    torch.save({"model": plain, "ema": ema}, tmp_path / "both.pth")
+    torch.testing.assert_close(read_checkpoint(tmp_path / "both.pth", "ema").tensors, plain | ema, rtol=0, atol=0)
 
 
 def test_a_whole_pickled_model_is_refused_with_the_way_to_save_it(tmp_path):

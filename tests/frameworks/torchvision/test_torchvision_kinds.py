@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torchvision.models import get_model
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 from torchvision.ops import MultiScaleRoIAlign
 
@@ -13,12 +14,12 @@ from rpnkit import runtime
 from rpnkit.errors import InputError
 from rpnkit.export import to_onnx
 from rpnkit.frameworks import load_source
-from support import field_models, seeded
-from support.comparing import assert_match, from_runtime, through_the_reference
+from support import field_models
+from support.comparing import assert_match, from_runtime, portraits, through_the_reference
 from support.field_models import WIDTH, detector, stem
 from support.tiny import as_image, from_torchvision, predict
 
-PHOTOS = [seeded.photo(240, 320), seeded.photo(333, 250, seed=1)]
+PHOTOS = portraits()
 
 
 def with_keypoints():
@@ -67,6 +68,17 @@ def test_a_stock_name_takes_its_keypoints_and_channels_from_the_checkpoint(tmp_p
     source = load_source(f"torchvision:{name}", path, {"image_mean": [0.5] * 4, "image_std": [0.25] * 4})
     assert (source.spec.preprocess.channels, source.spec.extra_outputs) == (4, ["keypoints"])
     assert source.detector.keypoint_head[1].out_channels == 5
+
+
+@pytest.mark.slow
+def test_a_stock_mask_predictor_may_keep_cocos_labels(tmp_path):
+    name, path = "maskrcnn_resnet50_fpn", tmp_path / "last.pth"
+    model = get_model(name, weights_backbone=None)
+    model.roi_heads.box_predictor = FastRCNNPredictor(1024, 3)
+    torch.save(model.state_dict(), path)
+    source = load_source(f"torchvision:{name}", path)
+    assert source.spec.detections.num_classes == 2
+    torch.testing.assert_close(source.original.model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def with_channels(photo, channels):

@@ -27,20 +27,21 @@ def as_rows(pixels: NDArray[Any], count: int) -> NDArray[Any]:
 def blend(rows: NDArray[Any], down: Taps, across: Taps, channels: tuple[Any, ...], row: Floats, target: Floats) -> None:
     """Fill `target` [C, h, w] bilinearly. `row` is scratch, as long as one of `rows`.
 
-    `across` counts a row's values, not its pixels. `channels` is (sources, gains, biases), each [C].
+    `across` counts a row's values, not its pixels. `channels` has a (source, gain, bias) for each: as a tuple, its
+    length is compiled in, which unrolls the innermost loop.
     """
     above, below, lower_shares = down
     left, right, right_shares = across
-    sources, gains, biases = channels
     for y in range(len(above)):
         upper, lower, share = rows[above[y]], rows[below[y]], lower_shares[y]
         for i in range(len(row)):
             row[i] = np.float32(upper[i]) * (np.float32(1) - share) + np.float32(lower[i]) * share
-        for channel in range(len(sources)):
-            values, gain, bias = row[sources[channel] :], gains[channel], biases[channel]
-            for x in range(len(left)):
-                first = values[left[x]]
-                target[channel, y, x] = (first + (values[right[x]] - first) * right_shares[x]) * gain + bias
+        for x in range(len(left)):
+            before, after, right_share = left[x], right[x], right_shares[x]
+            for channel in range(len(channels)):
+                source, gain, bias = channels[channel]
+                first = row[before + source]
+                target[channel, y, x] = (first + (row[after + source] - first) * right_share) * gain + bias
 
 
 @njit(nogil=True)

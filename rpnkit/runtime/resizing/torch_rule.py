@@ -1,6 +1,7 @@
 """torch's bilinear resize with no antialiasing, and the normalising that goes with it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import cv2
@@ -12,6 +13,7 @@ from rpnkit.runtime.pixels import Pixels
 Floats = NDArray[np.float32]
 
 _ROWS_A_STRIP = 48  # so that a strip's floats stay in the cache
+_SMALL_PHOTO = 500_000  # pixels. Up to here OpenCV is as quick as our loop, which takes a second to compile
 
 
 class Channel(NamedTuple):
@@ -32,13 +34,13 @@ def interpolate(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> N
     if photo.shape[:2] == target.shape[1:]:
         for top in range(0, len(photo), _ROWS_A_STRIP):
             _store(_planar_rows(photo[top : top + _ROWS_A_STRIP]), target[:, top:], channels)
-    elif len(photo) < target.shape[1]:
-        _enlarge(photo, target, channels)
+    elif photo.shape[0] * photo.shape[1] <= _SMALL_PHOTO:
+        _by_opencv(photo, target, channels)
     else:
-        _shrink(photo, target, channels)
+        _by_compiled_loop(photo, target, channels)
 
 
-def _enlarge(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
+def _by_opencv(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
     """OpenCV reads at torch's places if it is given torch's steps."""
     rows, plane = _planar_rows(photo), np.empty(photo.shape[:2], np.float32)
     fy, fx = (1 / float(np.float32(old / new)) for old, new in zip(photo.shape[:2], target.shape[1:], strict=True))
@@ -52,17 +54,16 @@ def _enlarge(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None
         cv2.ipp.setUseIPP(used_ipp)
 
 
-def _shrink(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
+def _by_compiled_loop(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
     """OpenCV would need the whole of a large photo in floats, where this reads only the rows that it blends."""
     from rpnkit.runtime.resizing.loops import as_rows, blend
 
     (old_height, old_width, depth), (_, height, width) = photo.shape, target.shape
     left, right, shares = _taps(old_width, width)
     across = (left * np.uint32(depth), right * np.uint32(depth), shares)
-    sources, gains, biases = zip(*channels, strict=True)
-    columns = (np.array(sources), np.array(gains, np.float32), np.array(biases, np.float32))
+    typed = tuple((np.uint32(source), np.float32(gain), np.float32(bias)) for source, gain, bias in channels)
     scratch = np.empty(old_width * depth, np.float32)
-    blend(as_rows(photo, old_height), _taps(old_height, height), across, columns, scratch, target)
+    blend(as_rows(photo, old_height), _taps(old_height, height), across, typed, scratch, target)
 
 
 def _store(rows: Pixels, target: Floats, channels: Sequence[Channel]) -> None:
@@ -79,6 +80,7 @@ def _planar_rows(pixels: Pixels) -> Pixels:
     return rows
 
 
+@lru_cache(maxsize=16)
 def _taps(old: int, new: int) -> tuple[NDArray[np.uint32], NDArray[np.uint32], Floats]:
     """For each new row, the old ones before and after it, and its share of the latter.
 

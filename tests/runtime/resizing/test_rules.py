@@ -21,8 +21,10 @@ def test_pillows_resize_is_matched_bit_for_bit(channels):
             np.testing.assert_array_equal(pillow_rule.resize(photo, height, width), expected)
 
 
+@pytest.mark.parametrize("small_photo", [0, np.inf], ids=["compiled-loop", "opencv"])
 @pytest.mark.parametrize(("dtype", "channels"), [(np.uint8, 3), (np.uint16, 1), (np.float32, 7)])
-def test_torchs_resize_is_matched_to_a_thousandth_of_a_grey_level(dtype, channels):
+def test_torchs_resize_is_matched_to_a_thousandth_of_a_grey_level(dtype, channels, small_photo, monkeypatch):
+    monkeypatch.setattr(torch_rule, "_SMALL_PHOTO", small_photo)
     unchanged = [torch_rule.Channel(source, 1, 0) for source in range(channels)]
     for old, new in [*ODD, *RANDOM, ((70, 9), (70, 9))]:
         photo, actual = noise(*old, channels=channels).astype(dtype), np.full((channels, *new), np.nan, np.float32)
@@ -32,7 +34,8 @@ def test_torchs_resize_is_matched_to_a_thousandth_of_a_grey_level(dtype, channel
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3)
 
 
-def test_a_view_is_resized_as_its_copy_is_and_stays_writable():
+def test_a_view_is_resized_as_its_copy_is_and_stays_writable(monkeypatch):
+    monkeypatch.setattr(torch_rule, "_SMALL_PHOTO", 0)
     frame = noise(90, 120)
     channels = [torch_rule.Channel(2 - source, 0.5, source) for source in range(3)]
     for view in (frame, frame[::-1, ::2, ::-1], frame[10:70, 5:100], np.asfortranarray(frame)):

@@ -24,7 +24,7 @@ def require_server():
 def serve(repository):
     """Yield the server's gRPC address, once it has loaded and warmed up every model. It exits if one fails."""
     require_server()
-    (packages,) = ENVIRONMENT.glob("lib/python*/site-packages")
+    (packages,) = ENVIRONMENT.glob("lib/python3.??/site-packages")
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         port = _free_port()
         command = [
@@ -62,10 +62,9 @@ def _backends(packages, folder):
 
 def _variables(packages):
     """The stub embeds the Python that is first on the PATH."""
-    python_libraries = (ENVIRONMENT / "bin/python3").resolve().parents[1] / "lib"
     return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
         "PATH": f"{ENVIRONMENT / 'bin'}:{os.environ['PATH']}",
-        "LD_LIBRARY_PATH": f"{packages / 'nvidia_pytriton.libs'}:{python_libraries}",
+        "LD_LIBRARY_PATH": f"{packages / 'nvidia_pytriton.libs'}:{ENVIRONMENT / 'lib'}",
     }
 
 

@@ -1,7 +1,5 @@
 """`rpnkit export`."""
 
-import atexit
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +30,6 @@ def export(
     from rpnkit.workflows import export as workflow
     from rpnkit.workflows.sources import SourceOptions
 
-    atexit.register(gc.freeze)  # or Python searches all of PyTorch for cycles as it ends, which takes seconds
     opening = SourceOptions(weights, overrides, class_names, random_weights, weights_key)
     exporting = workflow.ExportOptions(
         precision=precision or "fp32",

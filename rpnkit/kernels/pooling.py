@@ -46,7 +46,8 @@ def _tap(start, step, samples, cell, tap, extent, SIZE: tl.constexpr):
     """The pixel, weight and presence of a bin's taps along one axis. Sample s has the taps 2 * s and 2 * s + 1."""
     sample, upper = tap >> 1, tap & 1
     position = start + cell * step + tl.div_rn((sample + 0.5) * step, samples.to(tl.float32))
-    present = (cell < SIZE) & (sample < samples) & (position >= -1) & (position <= extent)
+    cells = tl.where(sample < samples, SIZE, 0)  # Triton 3.9's interpreter cannot `&` a scalar test with a tile
+    present = (cell < cells) & (position >= -1) & (position <= extent)
     position = tl.minimum(tl.maximum(position, 0.0), extent - 1.0)
     low = position.to(tl.int32)
     weight = tl.where(upper == 1, position - low, 1 - (position - low))

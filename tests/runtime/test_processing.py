@@ -22,10 +22,21 @@ def noise(*size, channels=3):
     return np.random.default_rng(0).integers(0, 256, (*size, channels), np.uint8)
 
 
+def fourfold(planes):
+    """[4 * C, H, W] with the channels last. Every release of torch resizes that at the same coordinates.
+
+    The other kernel of torch 2.16 rounds them twice, which moves a row just below a power of two by its last bit.
+    """
+    return planes.permute(1, 2, 0).repeat(1, 1, 4).contiguous().permute(2, 0, 1)
+
+
 def transform_of(recipe):
     fixed_size = recipe.fixed_size and recipe.fixed_size[::-1]
     arguments = recipe.min_size, recipe.max_size, recipe.mean, recipe.std, recipe.size_divisible, fixed_size
-    return GeneralizedRCNNTransform(*arguments).eval()
+    transform = GeneralizedRCNNTransform(*arguments).eval()
+    resize = transform.resize
+    transform.resize = lambda image, target: (resize(fourfold(image))[0][: len(image)], target)
+    return transform
 
 
 @pytest.mark.parametrize("size", [(97, 61), (301, 777), (192, 320), (96, 128), (1, 1), (2, 150), (150, 1)])

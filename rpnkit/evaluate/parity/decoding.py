@@ -73,7 +73,7 @@ def _check_points(expected: Arrays, found: Arrays, rows: Rows) -> StageCheck:
     has_peak = cells[..., -1] - cells[..., -2] > _CLEAR_PEAK
     wrong = has_peak & (np.abs(wanted - given).max(2) > _POINT_ERROR)
     past_the_free = np.sort(wrong.sum(1))[:-_FREE_BOXES].sum()
-    share, detail = float(past_the_free / max(has_peak.sum(), 1)), ""
+    share, detail = float(past_the_free) / max(int(has_peak.sum()), 1), ""
     if share > _POINT_SHARE:
         row, point = np.argwhere(wrong)[0]
         right, decoded = (side[row, point].astype(float).round(3).tolist() for side in (wanted, given))

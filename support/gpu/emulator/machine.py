@@ -55,8 +55,10 @@ class _Threads:
         special = {"%tid.x": self.thread, "%laneid": self.lane, "global_smem": 0}
         for axis, size, index in zip("xyz", grid, np.unravel_index(self.program, grid, order="F"), strict=True):
             special |= {f"%nctaid.{axis}": size, f"%ctaid.{axis}": index}
+        # A parameter's name stands for its address, which code may choose among before it loads.
+        special |= {name: address for address, name in enumerate(kernel.parameters)}
+        self.parameters = np.array([value.view(f"u{value.nbytes}") for value in arguments], np.uint64)
         self.registers = {name: np.array(value, np.uint32, ndmin=1) for name, value in special.items()}
-        self.registers |= {name: np.array([value]) for name, value in zip(kernel.parameters, arguments, strict=True)}
 
     def run(self) -> None:
         """Always go on with the threads that are furthest behind, which brings diverged ones together again."""
@@ -91,7 +93,9 @@ class _Threads:
             case "bar" | "barrier", _:
                 self.barriers += self.mask & ("warp" not in modifiers)
             case "ld", ["param", kind]:
-                self.write(operands[0], self.read(operands[1][1:-1], TYPES[kind]))
+                addresses = np.where(self.mask, self.read(operands[1][1:-1], TYPES["u32"]), 0)
+                bits = self.parameters[addresses].astype(f"u{TYPES[kind].itemsize}")
+                self.write(operands[0], bits.view(TYPES[kind]))
             case "ld" | "st", [space, *_, kind]:
                 where, registers = operands[::-1] if name == "ld" else operands
                 for position, register in enumerate(registers.strip("{}").split(",")):

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from rpnkit.runtime.resizing import pillow_rule, torch_rule
-from tests.runtime.test_processing import noise
+from tests.runtime.test_processing import fourfold, noise
 
 # Simple ratios put many sums exactly halfway between two grey levels.
 USUAL = [((1080, 1920), (750, 1333)), ((480, 640), (800, 1067)), ((600, 800), (100, 200)), ((900, 1000), (9, 10))]
@@ -29,8 +29,8 @@ def test_torchs_resize_is_matched_to_a_thousandth_of_a_grey_level(dtype, channel
     for old, new in [*ODD, *RANDOM, ((70, 9), (70, 9))]:
         photo, actual = noise(*old, channels=channels).astype(dtype), np.full((channels, *new), np.nan, np.float32)
         torch_rule.interpolate(photo, actual, unchanged)
-        planes = torch.from_numpy(photo.astype(np.float32)).permute(2, 0, 1)
-        expected = torch.nn.functional.interpolate(planes[None], new, mode="bilinear")[0]
+        planes = fourfold(torch.from_numpy(photo.astype(np.float32)).permute(2, 0, 1))
+        expected = torch.nn.functional.interpolate(planes[None], new, mode="bilinear")[0, :channels]
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3)
 
 

@@ -35,7 +35,7 @@ def transform_of(recipe):
     arguments = recipe.min_size, recipe.max_size, recipe.mean, recipe.std, recipe.size_divisible, fixed_size
     transform = GeneralizedRCNNTransform(*arguments).eval()
     resize = transform.resize
-    transform.resize = lambda image, target: (resize(fourfold(image))[0][: len(image)], target)
+    transform.resize = lambda image, target=None: (resize(fourfold(image))[0][: len(image)], target)
     return transform
 
 

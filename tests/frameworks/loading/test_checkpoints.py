@@ -132,7 +132,7 @@ def test_pickled_code_in_place_of_the_weights_is_named_and_never_runs(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_torchscript_program_is_not_loaded(tmp_path):
-    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "best.pt")
+    torch.jit._script.script(torch.nn.Linear(1, 1)).save(tmp_path / "best.pt")  # public before torch 2.16
     with pytest.raises(InputError, match="is a TorchScript program"):
         read_checkpoint(tmp_path / "best.pt")
 

@@ -219,7 +219,7 @@ class SoftRpn(RegionProposalNetwork):
         (lambda m: setattr(m.roi_heads.box_roi_pool, "output_size", (3, 5)), "3x5 output"),
         (lambda m: setattr(m.roi_heads.box_roi_pool, "featmap_names", ["p2"]), "asks for the maps ['p2']"),
         (lambda m: vars(m.transform).update(image_mean=[0.5] * 4, image_std=[1]), "image of 4 channels"),
-        (lambda m: m.backbone.__setitem__(2, torch.jit.script(nn.ReLU())), "backbone.2, which is TorchScript"),
+        (lambda m: m.backbone.__setitem__(2, torch.jit._script.script(nn.ReLU())), "backbone.2, which is TorchScript"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -1,6 +1,8 @@
 """Sparing Python's garbage collector."""
 
 import gc
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,3 +16,10 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def skip_last_collection() -> None:
+    """For `atexit`. Python would spend over a second on PyTorch's cycles. A file that is still open may lose its end."""
+    if sys.modules.get("torch"):
+        gc.freeze()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Triton's bindings would list what is left as leaks

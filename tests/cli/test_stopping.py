@@ -1,5 +1,6 @@
 """However a command ends, there is one message or none, and the old files are whole."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -10,8 +11,8 @@ import numpy as np
 import pytest
 
 from rpnkit.cli import main
-from support.cases import ROOT
-from tests.cli.running import rpnkit
+from support.cases import ROOT, small_spec
+from tests.cli.running import rpnkit, rpnkit_process
 from tests.cli.small import QUICK, assert_refused, contents, fill_folder
 
 # `inspect`, made to run some code of the test's. `stop()` sends the signal.
@@ -126,3 +127,18 @@ def test_a_file_over_two_gibibytes_is_not_called_truncated():
     with Path("large.onnx").open("wb") as file:
         file.truncate(2**31 + 1)  # sparse
     assert_refused(rpnkit("inspect", "large.onnx"), "at most 2 GiB")
+
+
+@pytest.mark.slow
+def test_a_command_that_loaded_pytorch_ends_quietly(tmp_path):
+    (tmp_path / "spec.json").write_text(json.dumps(small_spec().to_dict()))
+    result = rpnkit_process("export", "spec.json", "-o", "model.onnx", cwd=tmp_path)
+    assert (result.status, result.err) == (0, "Tracing...\nChecking...\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["mine.py:build", "mine:build"])
+def test_a_file_that_the_users_code_leaves_open_is_written(tmp_path, source):
+    (tmp_path / "mine.py").write_text("log = open('log.txt', 'w')\ndef build(): log.write('built')")
+    assert rpnkit_process("export", source, "-o", "model.onnx", cwd=tmp_path).status == 2
+    assert (tmp_path / "log.txt").read_text() == "built"

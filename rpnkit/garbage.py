@@ -19,7 +19,7 @@ def rare_collections() -> Iterator[None]:
 
 
 def skip_last_collection() -> None:
-    """For `atexit`. Python would spend over a second on PyTorch's cycles. A file that is still open may lose its end."""
+    """For `atexit`. Python would spend over a second on PyTorch's cycles. A file left open may lose its end."""
     if sys.modules.get("torch"):
         gc.freeze()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Triton's bindings would list what is left as leaks

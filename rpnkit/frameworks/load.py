@@ -103,7 +103,7 @@ def _from_text(source: str, weights: _Weights, overrides: Mapping[str, Any], pro
         from rpnkit.frameworks.loading.user_code import call_for_model
 
         model = call_for_model(match["home"], match["name"])
-        if checkpoint := weights.read(model.state_dict().keys()):
+        if checkpoint := weights.read(dict(model.named_parameters())):
             checkpoint.load_into(model)
         loaded = _from_object(model, overrides, proposals_only)
     else:

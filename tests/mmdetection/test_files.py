@@ -79,6 +79,9 @@ def test_class_names_may_be_in_a_file_that_the_config_names(files, tmp_path):
     text = f"test_dataloader = dict(dataset=dict(metainfo=dict(classes={str(names)!r})))"
     assert load_source(inheriting(files[0], tmp_path, text), files[1]).spec.class_names == CLASSES
 
+    torch.save(torch.load(files[1]) | {"meta": {"dataset_meta": {"classes": str(names)}}}, tmp_path / "pointing.pth")
+    assert load_source(files[0], tmp_path / "pointing.pth").spec.class_names is None  # a checkpoint opens no file
+
 
 def test_a_mask_head_may_keep_the_zoos_class_count(tmp_path):
     config = narrowed(MASK)
@@ -109,6 +112,9 @@ def test_the_advice_for_soft_nms_applies_and_an_older_key_is_read(tmp_path, stag
     overrides = {f"model.test_cfg.{stage}.nms.type": "nms"}
     spec = load_source(config, overrides=overrides, random_weights=True).spec
     assert (spec.proposals if stage == "rpn" else spec.detections).nms_thresh == 0.4
+    overrides[f"model.test_cfg.{stage}.nms.iou_threshold"] = 0.2
+    spec = load_source(config, overrides=overrides, random_weights=True).spec
+    assert (spec.proposals if stage == "rpn" else spec.detections).nms_thresh == 0.2
     if stage == "rpn":
         assert load_source(config, overrides=overrides).spec.proposals == spec.proposals
 
@@ -189,6 +195,7 @@ def test_set_takes_the_configs_own_keys(files):
         ("test_pipeline.1.scale", "test_dataloader"),  # the config's own copy of it, which nothing reads
         ("test_dataloader.dataset.scale", "Unknown key"),
         ("model.roi_head.test_cfg", "from model.test_cfg"),
+        ("test_dataloader.1.dataset.pipeline.1.scale", "only the first"),
         ("scale", "two whole numbers"),
     ],
 )

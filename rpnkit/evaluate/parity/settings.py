@@ -61,6 +61,14 @@ def class_fault(model: ModelSpec, reference: ModelSpec) -> str | None:
     return None
 
 
+def orientation_fault(model: ModelSpec, reference: ModelSpec) -> str | None:
+    """No comparison of results would show this, since a photo's file is read once for both sides."""
+    if not (model.preprocess and reference.preprocess) or model.preprocess.upright == reference.preprocess.upright:
+        return None
+    turning, other = ("model", "reference") if model.preprocess.upright else ("reference", "model")
+    return f"The {turning} turns a photo as its EXIF tag says, and the {other} does not."
+
+
 def class_notes(model: ModelSpec, reference: ModelSpec) -> list[str]:
     if model.class_names and not reference.class_names:
         return ["The model's class names and ids were not checked: the reference has none. Give it --class-names."]

@@ -20,7 +20,7 @@ from rpnkit.evaluate.parity.findings import Parity, Rerun, StageCheck, Tolerance
 from rpnkit.evaluate.parity.instrumented import instrumented, tensors_of
 from rpnkit.evaluate.parity.matching import Rows
 from rpnkit.evaluate.parity.pictures import picture
-from rpnkit.evaluate.parity.settings import class_fault, class_notes, spec_differences
+from rpnkit.evaluate.parity.settings import class_fault, class_notes, orientation_fault, spec_differences
 from rpnkit.evaluate.parity.tolerances import CONTRACT, Rounding, tolerance_for
 from rpnkit.evaluate.parity.verdict import LossyTally, Tally
 from rpnkit.files import StrPath, write_file
@@ -186,7 +186,7 @@ class _Verification:
         changed = spec_differences(model.spec, self.reference.spec)
         diverging = next((stage.name for stage in stages if stage.status == "diverges"), None)
         sentences = [main.close(settings_differ=bool(changed))]
-        faults = [class_fault(model.spec, self.reference.spec)]
+        faults = [fault(model.spec, self.reference.spec) for fault in (class_fault, orientation_fault)]
         if diverging:
             faults.append(f"The stage {diverging} diverges.")
         if not main.failures:  # otherwise the reruns only repeat that failure

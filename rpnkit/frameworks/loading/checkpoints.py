@@ -28,6 +28,7 @@ class Checkpoint:
     key: str | None = None  # of that set, where the file has several
     other_keys: tuple[str, ...] = ()
     beside: Mapping[Any, Any] = field(default_factory=dict)  # the whole file, as plain data
+    unaveraged: Mapping[str, Any] = field(default_factory=dict)  # the set that `tensors` is an average of
 
     @cached_property
     def sha256(self) -> str:
@@ -58,6 +59,9 @@ class Checkpoint:
         wanted = model.state_dict()
         # A name with no dot belongs to no layer: it is a trainer's own buffer, such as a count of steps.
         weights = {name: tensor for name, tensor in self.tensors.items() if "." in name or name in wanted}
+        # An average is often of the parameters alone, and is used with the model's own statistics.
+        buffers = (name for name, _ in model.named_buffers() if name in wanted and name in self.unaveraged)
+        weights = {name: _tensor(self.unaveraged[name]) for name in buffers} | weights
         if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
             raise InputError(
                 f"{self.path} has NaN in {_some(broken)}. Give a checkpoint from before training diverged."
@@ -88,7 +92,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: StrPath, key: str | None = None, wanted: Collection[str] = ()) -> Checkpoint:
-    """The set of weights that `key` names, or the default one. `wanted` has the model's names, if it is built yet."""
+    """The set of weights that `key` names, or the default one. `wanted` names the parameters of a built model."""
     if not Path(path).is_file():
         raise InputError(f"The checkpoint {path} is not a file. Give the path of one on this machine.")
     content = read_content(path)
@@ -99,11 +103,11 @@ def read_checkpoint(path: StrPath, key: str | None = None, wanted: Collection[st
         key = choose_set(list(sets), key)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    # An average is often of the trained parameters alone. The buffers and frozen layers are then the model's.
+    tensors = {name: _tensor(value) for name, value in sets.pop(key).items()}
     plain = [weights for name, weights in sets.items() if not is_average(name)]
     unaveraged = plain[0] if is_average(key) and len(plain) == 1 else {}
-    tensors = {name: _tensor(value) for name, value in (unaveraged | sets.pop(key)).items()}
-    return Checkpoint(path, tensors, key if sets else None, tuple(sets), content if isinstance(content, dict) else {})
+    beside = content if isinstance(content, dict) else {}
+    return Checkpoint(path, tensors, key if sets else None, tuple(sets), beside, unaveraged)
 
 
 def _refuse_for_no_weights(path: StrPath, content: Any) -> NoReturn:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mmdet.registry import DATASETS
 
+from rpnkit.errors import InputError
 from rpnkit.frameworks.mmdetection.pipeline import dataset_of
 
 
@@ -19,8 +20,7 @@ def dataset_meta(saved: Any) -> dict[str, Any]:
 def class_names(model: Any, count: int) -> tuple[str, ...] | None:
     """The first list that has `count` names: the checkpoint's, the config's, or that of its kind of dataset."""
     for names in _candidates(model):
-        if isinstance(names, str):  # a file of names, or ("balloon") without its comma
-            names = Path(names).read_text("utf-8-sig").splitlines() if Path(names).is_file() else [names]
+        names = [names] if isinstance(names, str) else names  # as ("balloon") is, without its comma
         if isinstance(names, list | tuple) and len(names) == count:
             return tuple(map(str, names))
     return None
@@ -29,9 +29,18 @@ def class_names(model: Any, count: int) -> tuple[str, ...] | None:
 def _candidates(model: Any) -> Iterator[Any]:
     yield (getattr(model, "dataset_meta", None) or {}).get("classes")
     dataset = dataset_of(getattr(model, "cfg", None) or {})
-    yield _section(dataset, "metainfo").get("classes")
+    names = _section(dataset, "metainfo").get("classes")
+    yield _names_in(Path(names)) if isinstance(names, str) and names.endswith(".txt") else names
     kind = dataset.get("type")
     yield getattr(DATASETS.get(kind) if isinstance(kind, str) else kind, "METAINFO", {}).get("classes")
+
+
+def _names_in(path: Path) -> list[str] | None:
+    """Only a config may name a file. It is often missing, as the data set is, on the machine that exports."""
+    try:
+        return path.read_text("utf-8-sig").splitlines() if path.is_file() else None
+    except UnicodeError as error:
+        raise InputError(f"{path}, which the config takes its classes from, is not UTF-8. Save it as that.") from error
 
 
 def _section(parent: Any, key: str) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """Building an mmdetection model from its config. `init_weights` is never called, so nothing is downloaded."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -53,6 +54,8 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
         )
     if key.startswith(_REPLACED):
         raise InputError(f"--set {key:.120} would do nothing: the heads take their settings from model.test_cfg.")
+    if re.match(r"test_dataloader\.[1-9]", key):
+        raise InputError(f"--set {key:.120} would do nothing: of several test sets, only the first is read.")
     section: Any = data
     *path, last = key.split(".")
     for name in path:
@@ -62,6 +65,8 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
     if path[-1] == "nms" and (last, value) == ("type", "nms"):
         for name in SOFT_NMS_KEYS:
             section.pop(name, None)
+    if last == "iou_threshold":
+        section.pop("iou_thr", None)  # its older name
 
 
 def _is_read_if_new(section: Any, path: Sequence[str], name: str) -> bool:

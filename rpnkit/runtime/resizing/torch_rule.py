@@ -13,7 +13,7 @@ from rpnkit.runtime.pixels import Pixels
 Floats = NDArray[np.float32]
 
 _ROWS_A_STRIP = 48  # so that a strip's floats stay in the cache
-_SMALL_PHOTO = 500_000  # pixels. Up to here OpenCV is as quick as our loop, which takes a second to compile
+_SMALL_PHOTO = 720  # its longer side. Up to here OpenCV is as quick as our loop, which takes a second to compile
 
 
 class Channel(NamedTuple):
@@ -34,7 +34,7 @@ def interpolate(photo: Pixels, target: Floats, channels: Sequence[Channel]) -> N
     if photo.shape[:2] == target.shape[1:]:
         for top in range(0, len(photo), _ROWS_A_STRIP):
             _store(_planar_rows(photo[top : top + _ROWS_A_STRIP]), target[:, top:], channels)
-    elif photo.shape[0] * photo.shape[1] <= _SMALL_PHOTO:
+    elif max(photo.shape[:2]) <= _SMALL_PHOTO:
         _by_opencv(photo, target, channels)
     else:
         _by_compiled_loop(photo, target, channels)

@@ -39,7 +39,7 @@ def translate(settings: Settings, dialect: str) -> dict[str, Any]:
         f"{generator}.": "use_box_type _scope_ octave_base_scale scales_per_octave base_sizes",
         f"{coder}.": "use_box_type _scope_ ctr_clamp",
         f"{test}.": "score_thr nms.split_thr",  # RPNHead never reads the first; the second changes only speed
-        f"{test}.nms.": " ".join(SOFT_NMS_KEYS),
+        f"{test}.nms.": " ".join([*SOFT_NMS_KEYS, "iou_thr"]),
     }
     settings.check_unread(harmless, closed=harmless)
     return fields | {"dialect": dialect}
@@ -60,7 +60,8 @@ def require_plain_nms(settings: Settings, section: str) -> None:
 
 def iou_threshold_key(settings: Settings, section: str) -> str:
     """mmcv still takes its older name."""
-    return f"{section}.iou_thr" if settings.has(f"{section}.iou_thr") else f"{section}.iou_threshold"
+    key, older = f"{section}.iou_threshold", f"{section}.iou_thr"
+    return older if settings.has(older) and not settings.has(key) else key
 
 
 def _last_name(kind: Any) -> str:

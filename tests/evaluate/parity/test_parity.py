@@ -212,6 +212,11 @@ def test_class_names_and_ids_are_compared_with_a_saved_reference_too(tmp_path, c
     assert live.passed == (not changes) == (result.status == 0) and words in result.out
 
 
+def test_a_model_that_reads_a_turned_photo_otherwise_fails(tmp_path):
+    parity = verified(path=relabelled(exported_seeded(), "preprocess", {"upright": False}, tmp_path / "model.onnx"))
+    assert not parity.passed and "The reference turns a photo as its EXIF tag says" in parity.verdict
+
+
 def test_a_pass_says_which_assumed_settings_it_hangs_on(tmp_path):
     source, clause = load_source(SOURCE).describe(assumed={"min_size": "192"}), "assumed settings: min_size=192."
     report = workflow.verify(exported_seeded(), data=seeded.photo(), reference=source, save_reference=tmp_path / "a")

@@ -157,10 +157,21 @@ def test_of_several_sets_the_plain_one_is_taken_unless_another_is_asked_for(wrap
         read_checkpoint(path, "best")
 
 
-def test_an_average_of_the_parameters_alone_gets_the_models_buffers(tmp_path):
-    plain, ema = tiny().state_dict() | {"norm.running_mean": torch.ones(3)}, tiny(seed=1).state_dict()
-    torch.save({"model": plain, "ema": ema}, tmp_path / "both.pth")
-    torch.testing.assert_close(read_checkpoint(tmp_path / "both.pth", "ema").tensors, plain | ema, rtol=0, atol=0)
+def test_an_average_gets_the_models_buffers_but_no_other_weight(tmp_path):
+    def build():
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4))
+
+    plain = build().state_dict() | {"1.running_mean": torch.rand(4), "criterion.weight": torch.ones(3)}
+    model, path = build(), tmp_path / "both.pth"
+    ema = {name: torch.rand_like(weight) for name, weight in model.named_parameters()}
+    torch.save({"model": plain, "ema": ema}, path)
+    read_checkpoint(path, "ema", ema).load_into(model)
+    expected = {name: (plain | ema)[name] for name in model.state_dict()}
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+
+    torch.save({"model": plain, "ema": {name: ema[name] for name in ema if name != "0.bias"}}, path)
+    with pytest.raises(InputError, match=r"1 key\(s\) missing: 0\.bias"):
+        read_checkpoint(path, "ema", ema).load_into(model)
 
 
 def test_a_whole_pickled_model_is_refused_with_the_way_to_save_it(tmp_path):

@@ -183,7 +183,7 @@ class Parity(Record):
     def summary(self) -> str:
         """For a terminal: the verdict, the stages, and the first differences on the worst images."""
         lines = [f"{'PASS' if self.passed else 'FAIL'}: {self.verdict}", f"Reference: {self.reference}."]
-        if self.matched:
+        if self.matched and not self.lossy:  # a lossy model's boxes are only counted
             box_error = max(image.box_error for image in self.images)
             score_error = max(image.score_error for image in self.images)
             errors = f"{box_error:.2g} px and {score_error:.2g} in score"

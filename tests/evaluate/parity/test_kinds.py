@@ -114,6 +114,7 @@ def test_a_lossy_model_is_held_to_the_agreement_in_its_record():
     assert not lossy_parity(lose_every_other_object).passed
     parity = lossy_parity(lose_every_other_object, kept=45)
     assert parity.passed and parity.lossy and parity.verdict.startswith("Lossy: ")
+    assert "within 0 px" not in parity.summary()
     assert "masks are off" in lossy_parity(invert_the_masks).verdict
     with pytest.raises(InputError, match="finds none"):
         lossy_parity(lambda outputs: None, rule={"min_score": 1})

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Install the real Triton Inference Server into .venv-triton, for the slow tests of serving. Linux only.
 # NVIDIA's PyTriton wheel holds the server and its Python backend. That backend returns empty outputs with NumPy 2,
-# and embeds no Python after 3.12.
+# and embeds no Python after 3.13. NumPy 1 has no build after 3.12.
 set -eu
 cd "$(dirname "$0")/.."
 environment=.venv-triton

@@ -23,7 +23,7 @@ def noise(*size, channels=3):
 
 
 def fourfold(planes):
-    """[4 * C, H, W] with the channels last. Every release of torch resizes that at the same coordinates.
+    """[4 * C, H, W] with the channels last. torch 2.10 and 2.16 resize that at the same coordinates.
 
     The other kernel of torch 2.16 rounds them twice, which moves a row just below a power of two by its last bit.
     """
